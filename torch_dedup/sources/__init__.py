@@ -1,0 +1,1 @@
+"""Records from lists, datasets and files, split among lanes."""

@@ -1,0 +1,38 @@
+"""What the pipeline asks of a source."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One lane's place in one pass. Ranks may differ in their number of workers."""
+
+    rank: int = 0
+    ranks: int = 1
+    worker: int = 0
+    workers: int = 1
+    pass_index: int = 0
+    shuffle: bool = False
+    seed: int = 0  # The same in every lane and pass.
+
+
+@dataclass(frozen=True)
+class Part:
+    """A stretch of a lane's records.
+
+    `read` yields either single records, or `Chunk`s and Arrow batches. A part with a `name` holds the same
+    records on every topology for as long as its `version` stands, so a resume may skip it once it is done.
+    """
+
+    read: Callable[[], Iterable[Any]]
+    name: str | None = None
+    version: str = ""
+
+
+class Source(ABC):
+    @abstractmethod
+    def parts(self, shard: Shard) -> Iterable[Part]:
+        """This lane's share of the records, in order. All lanes together cover the source."""

@@ -1,0 +1,89 @@
+"""Runs of records that are hashed together, and become Python objects only if they survive."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from torch_dedup.errors import SourceError
+from torch_dedup.hashing import Key, digest_batch, digest_records
+
+# webdataset adds these to say where a sample was found, which is no part of what it is.
+_PROVENANCE = frozenset({"__key__", "__url__", "__local_path__"})
+
+
+class Chunk(ABC):
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def digests(self, key: Key) -> NDArray[np.uint64]: ...
+
+    @abstractmethod
+    def take(self, rows: NDArray[np.int64]) -> "Chunk":
+        """These rows, in this order, without holding on to the others."""
+
+    @abstractmethod
+    def records(self) -> list[Any]: ...
+
+    @abstractmethod
+    def arrow(self) -> pa.RecordBatch: ...
+
+
+class RecordChunk(Chunk):
+    def __init__(self, records: Sequence[Any]) -> None:
+        self._records = records
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def digests(self, key: Key) -> NDArray[np.uint64]:
+        records = self._records
+        if key is None and records and isinstance(records[0], Mapping) and "__key__" in records[0]:
+            records = [{k: v for k, v in record.items() if k not in _PROVENANCE} for record in records]
+        return digest_records(records, key)
+
+    def take(self, rows: NDArray[np.int64]) -> "RecordChunk":
+        records = self._records
+        return RecordChunk([records[row] for row in rows.tolist()])
+
+    def records(self) -> list[Any]:
+        return list(self._records)
+
+    def arrow(self) -> pa.RecordBatch:
+        try:
+            return pa.RecordBatch.from_struct_array(pa.array(self._records))
+        except (pa.ArrowException, TypeError, OverflowError) as error:
+            raise SourceError(
+                f"These records do not fit into Arrow columns ({error}). Give each field one type, or read "
+                "them as records."
+            ) from error
+
+
+class ArrowChunk(Chunk):
+    def __init__(self, batch: pa.RecordBatch) -> None:
+        self.batch = batch
+
+    def __len__(self) -> int:
+        return int(self.batch.num_rows)
+
+    def digests(self, key: Key) -> NDArray[np.uint64]:
+        batch = self.batch
+        if key is None and "__key__" in batch.schema.names:
+            batch = batch.select([name for name in batch.schema.names if name not in _PROVENANCE])
+        if callable(key) and not hasattr(key, "arrow"):
+            return digest_records(self.records(), key)
+        return digest_batch(batch, key)
+
+    def take(self, rows: NDArray[np.int64]) -> "ArrowChunk":
+        return ArrowChunk(self.batch.take(rows))
+
+    def records(self) -> list[Any]:
+        records: list[Any] = self.batch.to_pylist()
+        return records
+
+    def arrow(self) -> pa.RecordBatch:
+        return self.batch
