@@ -1,0 +1,29 @@
+"""The decorator that compiles this package's inner loops."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar, cast, overload
+
+from numba import njit
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@overload
+def kernel(function: F, /) -> F: ...
+@overload
+def kernel(*, cache: bool = True, nogil: bool = True, **options: Any) -> Callable[[F], F]: ...
+def kernel(function: Any = None, /, *, cache: bool = True, nogil: bool = True, **options: Any) -> Any:
+    """`numba.njit`, releasing the GIL and cached on disk wherever a cache folder can be written.
+
+    Numba renews a cached kernel only when the kernel's own file changes, not when a callee's file does.
+    """
+
+    def compile_lazily(function: F) -> F:
+        dispatcher = njit(nogil=nogil, **options)(function)
+        if cache and dispatcher is not function:  # They are the same under NUMBA_DISABLE_JIT.
+            with suppress(RuntimeError):  # No folder is writable: compile in each process.
+                dispatcher.enable_caching()
+        return cast(F, dispatcher)
+
+    return compile_lazily if function is None else compile_lazily(function)
