@@ -1,0 +1,319 @@
+"""The table's compiled loops.
+
+A group is two cache lines: 16 control bytes (14 tags and a count), then 14 digests, packed from the
+first slot. A digest lies in its home group or a later one, and every group between the two is full.
+Removal restores that by moving digests back, so there are no tombstones. The last group of a piece
+stays empty, which ends every probe.
+
+The intrinsics live here too, because Numba's cache watches only the file of the kernel itself.
+"""
+
+from collections.abc import Callable
+from enum import IntEnum
+from functools import cache
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from torch_dedup.kernels import kernel
+
+SLOTS = 14
+COUNT_AT = 15
+DIGESTS_AT = 16
+GROUP_BYTES = 128
+
+# A digest's low bits give its tag and home group, and the next ones its piece. The top 16 play no
+# part, so sorted digests spread as well as shuffled ones.
+HOME_BITS = 24
+PIECE_BITS = 24
+
+# The fields of a table's header.
+SIZE, CAPACITY, DIRECTORY, SHIFT, HOMES, LAST_GROUP, SALT, VALUES_AT = range(8)
+
+# Why a walk stopped.
+DONE, FULL, CROWDED = range(3)
+
+_AHEAD = 32
+# Random digests pass one or two full groups an insert, and the odds of a run of n fall as exp(-n / 8).
+_USUAL_STEPS = 8
+_CROWDED_STEPS = 512
+# Winning the GIL back from a busy thread takes milliseconds, so shorter walks keep it.
+_LONG_WALK = 1 << 14
+
+
+class Op(IntEnum):
+    INSERT = 0
+    INSERT_UNTIL = 1
+    CONTAINS = 2
+    REMOVE = 3
+    ADD = 4
+    SUBTRACT = 5
+    GET = 6
+    SETDEFAULT = 7
+
+
+_I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+_CONTROL = ir.VectorType(_I8, 16)
+
+
+def _instruction(emit: Callable[..., Any]) -> Any:
+    """Make `emit(builder, *int64 values) -> int64 value or None` callable from kernels."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return emit(builder, *arguments) or _I64(0)
+
+    def typed(*arguments: Any) -> Any:
+        return types.int64(*[types.int64] * len(arguments)), generate
+
+    # Numba reads the number of arguments from the signature.
+    by_arity = (lambda _, a: typed(a), lambda _, a, b: typed(a, b))
+    return intrinsic(by_arity[emit.__code__.co_argcount - 2])
+
+
+def _call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+@_instruction
+def _load(builder: Any, address: Any) -> Any:
+    return builder.load(builder.inttoptr(address, _I64.as_pointer()))
+
+
+@_instruction
+def _store(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.inttoptr(address, _I64.as_pointer()))
+
+
+@_instruction
+def _load_byte(builder: Any, address: Any) -> Any:
+    return builder.zext(builder.load(builder.inttoptr(address, _I8.as_pointer())), _I64)
+
+
+@_instruction
+def _store_byte(builder: Any, address: Any, value: Any) -> None:
+    builder.store(builder.trunc(value, _I8), builder.inttoptr(address, _I8.as_pointer()))
+
+
+@_instruction
+def _prefetch(builder: Any, address: Any) -> None:
+    pointer = builder.inttoptr(address, _I8.as_pointer())
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+
+
+@_instruction
+def _matches(builder: Any, group: Any, tag: Any) -> Any:
+    """One bit for each control byte that equals the low byte of `tag`, in one SIMD comparison."""
+    control = builder.load(builder.inttoptr(group, _CONTROL.as_pointer()), align=16)
+    first = builder.insert_element(_CONTROL(None), builder.trunc(tag, _I8), _I32(0))
+    tags = builder.shuffle_vector(first, first, ir.VectorType(_I32, 16)(None))
+    return builder.zext(builder.bitcast(builder.icmp_unsigned("==", control, tags), _I16), _I64)
+
+
+@_instruction
+def _lowest_bit(builder: Any, bits: Any) -> Any:
+    return builder.cttz(bits, cgutils.true_bit)
+
+
+@_instruction
+def _placement(builder: Any, digest: Any, salt: Any) -> Any:
+    """The bits that place a digest: the digest itself, unless the table has a salt."""
+    result = cgutils.alloca_once_value(builder, digest)
+    with builder.if_then(builder.icmp_unsigned("!=", salt, _I64(0)), likely=False):
+        bits = builder.add(digest, salt)
+        for _ in range(2):
+            bits = builder.mul(builder.xor(bits, builder.lshr(bits, _I64(32))), _I64(0x2545F4914F6CDD1D))
+        builder.store(builder.xor(bits, builder.lshr(bits, _I64(32))), result)
+    return builder.load(result)
+
+
+@_instruction
+def _home_offset(builder: Any, bits: Any, homes: Any) -> Any:
+    scaled = builder.mul(builder.and_(bits, _I64((1 << HOME_BITS) - 1)), homes)
+    return builder.mul(builder.lshr(scaled, _I64(HOME_BITS)), _I64(GROUP_BYTES))
+
+
+@_instruction
+def _entry(builder: Any, bits: Any, shift: Any) -> Any:
+    """The index in the directory."""
+    return builder.lshr(builder.and_(bits, _I64((1 << (HOME_BITS + PIECE_BITS)) - 1)), shift)
+
+
+@_instruction
+def _release_gil(builder: Any, _: Any) -> Any:
+    return builder.ptrtoint(_call(builder, "PyEval_SaveThread", _I8.as_pointer()), _I64)
+
+
+@_instruction
+def _acquire_gil(builder: Any, thread: Any) -> None:
+    _call(builder, "PyEval_RestoreThread", ir.VoidType(), builder.inttoptr(thread, _I8.as_pointer()))
+
+
+# Nothing here allocates or is called through a C pointer, and leaving both out shortens compiling.
+_LEAN: dict[str, Any] = {"_nrt": False, "no_cfunc_wrapper": True}
+
+
+@kernel(cache=False, no_cpython_wrapper=True, **_LEAN)
+def _erase(group: int, slot: int, piece: int, homes: int, salt: int, values_at: int) -> None:
+    source = group
+    while True:
+        # Fill the hole from a later group if a digest passed this one, or else from this group's end.
+        count = _load_byte(source + COUNT_AT)
+        found = -1
+        while count == SLOTS and found < 0:
+            source += GROUP_BYTES
+            count = _load_byte(source + COUNT_AT)
+            found = count - 1
+            while found >= 0:
+                bits = _placement(_load(source + DIGESTS_AT + 8 * found), salt)
+                if piece + _home_offset(bits, homes) <= group:
+                    break
+                found -= 1
+        if found < 0:
+            source = group
+            found = _load_byte(group + COUNT_AT) - 1
+            _store_byte(group + COUNT_AT, found)
+        hole, filler = group + DIGESTS_AT + 8 * slot, source + DIGESTS_AT + 8 * found
+        _store_byte(group + slot, _load_byte(source + found))
+        _store(hole, _load(filler))
+        _store(hole + values_at, _load(filler + values_at))
+        if source == group:
+            return
+        group, slot = source, found
+
+
+@kernel(**_LEAN)
+def split(header: NDArray[np.int64], piece: int, sibling: int, first: int, end: int) -> None:
+    """Give the directory entries from `first` to `end`, and their digests, to the empty `sibling`."""
+    directory, shift, homes = header[DIRECTORY], header[SHIFT], header[HOMES]
+    salt, values_at = header[SALT], header[VALUES_AT]
+    source = piece
+    # In place: a digest that stays can only move back, into groups that are already done.
+    while header[SIZE] and source <= piece + header[LAST_GROUP]:
+        cell = source + DIGESTS_AT
+        last = cell + 8 * _load_byte(source + COUNT_AT)
+        _store_byte(source + COUNT_AT, 0)
+        _prefetch(source + 8 * GROUP_BYTES)
+        while cell < last:
+            digest = _load(cell)
+            bits = _placement(digest, salt)
+            group = piece + (sibling - piece) * (_entry(bits, shift) >= first) + _home_offset(bits, homes)
+            while _load_byte(group + COUNT_AT) == SLOTS:
+                group += GROUP_BYTES
+            slot = _load_byte(group + COUNT_AT)
+            _store_byte(group + COUNT_AT, slot + 1)
+            _store_byte(group + slot, bits)
+            _store(group + DIGESTS_AT + 8 * slot, digest)
+            if values_at:
+                _store(group + DIGESTS_AT + 8 * slot + values_at, _load(cell + values_at))
+            cell += 8
+        source += GROUP_BYTES
+    while first < end:
+        _store(directory + 8 * first, sibling)
+        first += 1
+
+
+Walk = Callable[[NDArray[np.int64], NDArray[np.uint64], NDArray[Any], int, int], tuple[int, int, int]]
+
+
+@cache
+def walker(op: Op) -> Walk:
+    """The loop for one operation, compiled without the branches of the others.
+
+    `walk(header, digests, out, position, listed)` starts at `position` and returns why it stopped, and
+    the new `position` and `listed`. `INSERT_UNTIL` has listed that many indices in `out`, and stops when
+    `out` is full. For the others `out` has a place for each digest, which holds the input if there is one.
+    """
+    inserts = op in (Op.INSERT, Op.INSERT_UNTIL, Op.ADD, Op.SETDEFAULT)
+    lists = op is Op.INSERT_UNTIL
+    marks_new, marks_found = op is Op.INSERT, op is Op.CONTAINS
+    removes, adds, subtracts = op is Op.REMOVE, op is Op.ADD, op is Op.SUBTRACT
+    has_values = op in (Op.ADD, Op.SUBTRACT, Op.GET, Op.SETDEFAULT)
+
+    def walk(header: Any, digests: Any, out: Any, position: int, listed: int) -> tuple[int, int, int]:
+        size, capacity, directory, shift = header[SIZE], header[CAPACITY], header[DIRECTORY], header[SHIFT]
+        homes, last_group, salt, values_at = header[HOMES], header[LAST_GROUP], header[SALT], header[VALUES_AT]
+        end = digests.size
+        thread = _release_gil(0) if not lists and end - position >= _LONG_WALK else 0
+        status, strain, fetched = DONE, 0, position
+        while position < end:
+            while fetched < end and fetched < position + _AHEAD:
+                bits = _placement(digests[np.uint64(fetched)], salt)
+                group = _load(directory + 8 * _entry(bits, shift)) + _home_offset(bits, homes)
+                _prefetch(group)
+                _prefetch(group + 64)
+                if has_values:
+                    _prefetch(group + values_at)
+                    _prefetch(group + values_at + 64)
+                fetched += 1
+
+            here = np.uint64(position)
+            digest = np.int64(digests[here])
+            bits = _placement(digest, salt)
+            piece = _load(directory + 8 * _entry(bits, shift))
+            group = piece + _home_offset(bits, homes)
+            steps = strain
+            while True:
+                count = _load_byte(group + COUNT_AT)
+                candidates = _matches(group, bits) & ((1 << count) - 1)
+                while candidates and _load(group + DIGESTS_AT + 8 * _lowest_bit(candidates)) != digest:
+                    candidates &= candidates - 1
+                if candidates or count < SLOTS or steps > _CROWDED_STEPS:
+                    break
+                group += GROUP_BYTES
+                steps += 1
+
+            if candidates:
+                slot = _lowest_bit(candidates)
+                value = group + DIGESTS_AT + 8 * slot + values_at
+                if marks_found:
+                    out[here] = True
+                if has_values:
+                    out[here] = _load(value)
+                if adds:
+                    _store(value, _load(value) + 1)
+                if subtracts:
+                    _store(value, _load(value) - 1)
+                if removes or (subtracts and _load(value) == 0):
+                    _erase(group, slot, piece, homes, salt, values_at)
+                    size -= 1
+            elif count == SLOTS or group == piece + last_group:
+                status = CROWDED
+                break
+            elif inserts:
+                if size >= capacity:
+                    status = FULL
+                    break
+                _store_byte(group + COUNT_AT, count + 1)
+                _store_byte(group + count, bits)
+                _store(group + DIGESTS_AT + 8 * count, digest)
+                size += 1
+                strain = steps - _USUAL_STEPS if steps > _USUAL_STEPS else 0
+                if marks_new:
+                    out[here] = True
+                if has_values:
+                    _store(group + DIGESTS_AT + 8 * count + values_at, 1 if adds else out[here])
+                if lists:
+                    out[np.uint64(listed)] = position
+                    listed += 1
+                    if listed == out.size:
+                        break
+            position += 1
+        header[SIZE] = size
+        if thread:
+            _acquire_gil(thread)
+        return status, position, listed
+
+    # Its own name gives each loop its own symbol and cache file.
+    walk.__qualname__ = f"walk_{op.name.lower()}"
+    dispatcher: Any = kernel(nogil=False, **_LEAN)(walk)
+    digests = types.Array(types.uint64, 1, "C", readonly=True)
+    out = types.boolean if marks_new or marks_found else types.int64
+    # The entry point skips Numba's choice among signatures. The table checks the arguments itself.
+    entry: Walk = dispatcher.compile((types.int64[::1], digests, out[::1], types.int64, types.int64))
+    return entry

@@ -1,0 +1,183 @@
+"""A set, a counter and a map of digests, on one SwissTable. One thread at a time may use each."""
+
+import operator
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from torch_dedup.errors import DigestError
+from torch_dedup.index.pieces import Pieces
+from torch_dedup.index.probing import CAPACITY, DONE, FULL, SIZE, Op, walker
+
+Digests = NDArray[np.uint64]
+Integers = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+MOST_DIGESTS = 1 << 35
+_FIRST_CAPACITY = 1024
+_UINT64 = np.dtype(np.uint64)
+_NO_OUTPUT = np.empty(0, np.int64)
+
+
+def as_digests(digests: Digests) -> Digests:
+    """`digests` as the kernels read them. Nothing is cast: NumPy turns lists of large ints into floats."""
+    if isinstance(digests, np.ndarray) and digests.dtype == _UINT64 and digests.ndim == 1:
+        return np.ascontiguousarray(digests)
+    seen = type(digests).__name__
+    if isinstance(digests, np.ndarray):
+        seen = f"a {digests.ndim}-D {digests.dtype} array"
+    raise DigestError(
+        f"Digests must be a 1-D uint64 NumPy array, not {seen}. "
+        "Use digest_batch(records), or np.array(digests, dtype=np.uint64)."
+    )
+
+
+class _Table:
+    _has_values: ClassVar[bool] = True
+
+    def __init__(self, *, inherit: bool = True) -> None:
+        self._inherit = inherit
+        self._pieces: Pieces | None = None
+
+    def __len__(self) -> int:
+        return self._pieces.header.item(SIZE) if self._pieces else 0
+
+    @property
+    def nbytes(self) -> int:
+        return self._pieces.nbytes if self._pieces else 0
+
+    def clear(self) -> None:
+        """Forget everything and give the memory back."""
+        self._pieces = None
+
+    def reserve(self, total: int) -> None:
+        """Make room for `total` digests in all, counting those already here."""
+        total = operator.index(total)
+        if total > MOST_DIGESTS:
+            raise MemoryError(f"A table holds at most {MOST_DIGESTS:,} digests, not {total:,}.")
+        pieces = self._pieces
+        if total <= (pieces.header[CAPACITY] if pieces else 0):
+            return
+        if pieces and pieces.can_split:
+            pieces.split_for(total)
+        else:
+            self._rebuild(max(total, 4 * len(self), _FIRST_CAPACITY), pieces.salt if pieces else 0)
+
+    # The directory holds addresses, which mean nothing to a copy.
+    def __getstate__(self) -> tuple[bool, Digests]:
+        return self._inherit, self._rows()
+
+    def __setstate__(self, state: tuple[bool, Digests]) -> None:
+        self._inherit, rows = state
+        self._pieces = None
+        self.reserve(rows.shape[1])
+        self._put(rows)
+
+    def _walk(self, op: Op, digests: Digests, out: NDArray[Any]) -> int:
+        walk = walker(op)
+        position = listed = 0
+        while True:
+            pieces = self._pieces or self._rebuild(_FIRST_CAPACITY, 0)
+            status, position, listed = walk(pieces.header, digests, out, position, listed)
+            if status == DONE:
+                return listed
+            if status == FULL:
+                self.reserve(len(self) + 1)
+            else:  # These values are not spread like digests, so scramble them from now on.
+                self._rebuild(pieces.header.item(CAPACITY), pieces.salt + 1)
+
+    def _answers(self, op: Op, digests: Digests, dtype: type[np.generic]) -> NDArray[Any]:
+        digests = as_digests(digests)
+        out = np.zeros(len(digests), dtype)
+        self._walk(op, digests, out)
+        return out
+
+    def _rebuild(self, total: int, salt: int) -> Pieces:
+        fresh = type(self)(inherit=self._inherit)
+        fresh._pieces = Pieces(total, has_values=self._has_values, inherit=self._inherit, salt=salt)
+        for rows in self._pieces.items() if self._pieces else ():
+            fresh._put(rows)
+        self._pieces = fresh._pieces
+        return self._pieces
+
+    def _rows(self) -> Digests:
+        none = np.empty((1 + self._has_values, 0), np.uint64)
+        return np.concatenate([none, *(self._pieces.items() if self._pieces else ())], axis=1)
+
+    def _put(self, rows: Digests) -> None:
+        if self._has_values:
+            self._walk(Op.SETDEFAULT, as_digests(rows[0]), rows[1].astype(np.int64))
+        else:
+            self._answers(Op.INSERT, rows[0], np.bool_)
+
+
+class DigestSet(_Table):
+    """A set of digests, with room for `expected` of them from the start.
+
+    With `inherit=False` a forked child gets none of its pages, and must not use it.
+    """
+
+    _has_values = False
+
+    def __init__(self, expected: int = 0, *, inherit: bool = True) -> None:
+        super().__init__(inherit=inherit)
+        self.reserve(expected)
+
+    def insert(self, digests: Digests) -> Mask:
+        """True where the digest was new. A repeat within the call is not."""
+        return self._answers(Op.INSERT, digests, np.bool_)
+
+    def insert_until(self, digests: Digests, wanted: int) -> Integers:
+        """Insert in order, stop right after the `wanted`-th new digest, and return the new ones' indices."""
+        digests = as_digests(digests)
+        if wanted <= 0:
+            return _NO_OUTPUT
+        indices = np.empty(wanted if wanted < len(digests) else len(digests), np.int64)
+        listed = self._walk(Op.INSERT_UNTIL, digests, indices)
+        return indices if listed == wanted else indices[:listed]
+
+    def contains(self, digests: Digests) -> Mask:
+        return self._answers(Op.CONTAINS, digests, np.bool_)
+
+    def remove(self, digests: Digests) -> None:
+        """Remove those of `digests` that are here."""
+        self._walk(Op.REMOVE, as_digests(digests), _NO_OUTPUT)
+
+
+class DigestCounter(_Table):
+    """How often each digest was added. A digest whose count is 0 is not stored."""
+
+    def add(self, digests: Digests) -> Integers:
+        """Add one for each digest in turn, and return the count before each."""
+        return self._answers(Op.ADD, digests, np.int64)
+
+    def subtract(self, digests: Digests) -> Integers:
+        """Take one off for each digest in turn, never below 0, and return the count before each."""
+        return self._answers(Op.SUBTRACT, digests, np.int64)
+
+    def get(self, digests: Digests) -> Integers:
+        return self._answers(Op.GET, digests, np.int64)
+
+    def items(self) -> tuple[Digests, Integers]:
+        """The digests and their counts, in no particular order."""
+        digests, counts = self._rows()
+        return digests, counts.view(np.int64)
+
+
+class DigestMap(_Table):
+    """An int64 for each digest."""
+
+    def setdefault(self, digests: Digests, values: ArrayLike) -> Integers:
+        """Store each value whose digest is new, and return the stored value of every digest."""
+        return self._lookup(Op.SETDEFAULT, digests, values)
+
+    def get(self, digests: Digests, default: int = -1) -> Integers:
+        return self._lookup(Op.GET, digests, default)
+
+    def _lookup(self, op: Op, digests: Digests, otherwise: ArrayLike) -> Integers:
+        digests = as_digests(digests)
+        out = np.empty(len(digests), np.int64)
+        np.copyto(out, otherwise)
+        self._walk(op, digests, out)
+        return out

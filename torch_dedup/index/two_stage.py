@@ -1,0 +1,109 @@
+"""Deduplication in two stages, so that a batch that fails gives its records back."""
+
+import os
+import threading
+from array import array
+from collections.abc import Hashable
+from typing import Any, Self
+
+import numpy as np
+
+from torch_dedup.errors import LogError
+from torch_dedup.index.tables import Digests, DigestSet, Mask, as_digests
+
+# The caller picks what to hash, so the log has no key of its own to record.
+_LOG_KEY = "TwoStageDeduplicator"
+
+
+class TwoStageDeduplicator:
+    """Refuses every record that is staged in some batch or committed. Threads may share it.
+
+    With `wal_dir`, a commit is on disk when it returns, and the folder reopens with all that was committed.
+    """
+
+    def __init__(self, *, wal_dir: str | os.PathLike[str] | None = None) -> None:
+        # One set holds both stages, so a commit moves nothing: it only forgets how to undo the batch.
+        self._seen = DigestSet()
+        self._batches: dict[Hashable, array[int]] = {}
+        self._commits = 0
+        self._lock = threading.Lock()
+        self._closed = False
+        self._log = None
+        if wal_dir is not None:
+            from torch_dedup.wal import Log
+
+            self._log = Log.reopen(wal_dir, _LOG_KEY)
+            try:
+                self._seen.reserve(self._log.count())
+                for frame in self._log.read():
+                    self._seen.insert(frame.digests)
+            except BaseException:
+                self._log.close()
+                raise
+
+    @property
+    def staged_count(self) -> int:
+        with self._lock:
+            return sum(map(len, self._batches.values()))
+
+    @property
+    def committed_count(self) -> int:
+        with self._lock:
+            return len(self._seen) - sum(map(len, self._batches.values()))
+
+    def try_stage(self, batch_id: Hashable, payload: Any) -> int | None:
+        """Stage one record and return its digest, or None if it is a duplicate."""
+        value = _digest()(payload)
+        return value if self.stage_digests(batch_id, np.array([value], np.uint64))[0] else None
+
+    def stage_digests(self, batch_id: Hashable, digests: Digests) -> Mask:
+        """Add the new ones of `digests` to the batch, and return True for each of those."""
+        digests = as_digests(digests)
+        with self._lock:
+            batch = self._batches.setdefault(batch_id, array("Q"))
+            keep = self._seen.insert(digests)
+            batch.frombytes(digests.compress(keep).view(np.uint8).data)
+        return keep
+
+    def commit_batch(self, batch_id: Hashable) -> Digests:
+        """Make the batch's digests permanent, and return them. If the log fails, they stay staged."""
+        with self._lock:
+            digests = np.array(self._batches.get(batch_id, ()), np.uint64)
+            if self._log is not None and len(digests):
+                if self._closed:
+                    raise LogError("This deduplicator is closed. Open its wal_dir again to commit more.")
+                self._log.append(0, self._commits, digests)
+                self._log.sync()
+            self._commits += 1
+            self._batches.pop(batch_id, None)
+        return digests
+
+    def rollback_batch(self, batch_id: Hashable) -> None:
+        """Forget the batch's digests, so that its records can be staged again."""
+        with self._lock:
+            self._seen.remove(np.array(self._batches.pop(batch_id, ()), np.uint64))
+
+    def clear_staged(self) -> None:
+        """Roll back every batch."""
+        with self._lock:
+            while self._batches:
+                self._seen.remove(np.array(self._batches.popitem()[1], np.uint64))
+
+    def close(self) -> None:
+        """Close the log, if there is one. What is still staged is not in it."""
+        with self._lock:
+            if self._log is not None and not self._closed:
+                self._closed = True
+                self._log.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _digest() -> Any:
+    from torch_dedup.hashing import digest
+
+    return digest
