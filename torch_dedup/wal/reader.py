@@ -1,0 +1,141 @@
+"""Checked frames and blocks of digests from the stretches that make up a history."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from io import SEEK_CUR, BytesIO
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torch_dedup.errors import LogError
+from torch_dedup.wal.format import (
+    FRAME_HEADER_BYTES,
+    Damage,
+    Frame,
+    Position,
+    check_body,
+    decode_frame,
+    decode_steps,
+    frame_header,
+)
+
+_BLOCK_DIGESTS = 1 << 18
+_READ_AHEAD = 8
+
+
+class Extent(NamedTuple):
+    """The bytes from `start` to `end` of a history. `open(a, b)` gives a file that stands at byte `a`."""
+
+    label: str
+    start: int
+    end: int
+    open: Callable[[int, int], BinaryIO]
+    remote: bool = False
+
+
+def memory_extent(label: str, start: int, pieces: Sequence[bytes]) -> Extent:
+    held = list(pieces)
+
+    def open_at(offset: int, _: int) -> BinaryIO:
+        file = BytesIO(b"".join(held))
+        file.seek(offset - start)
+        return file
+
+    return Extent(label, start, start + sum(map(len, held)), open_at)
+
+
+class Block:
+    """Digests of one pass, in the order of their commits. `steps[i]` is the step of `digests[i]`."""
+
+    def __init__(self, frames: Sequence[tuple[Frame, bytes]]) -> None:
+        self.pass_index = frames[0][0].pass_index
+        self.digests: NDArray[np.uint64] = np.concatenate(
+            [np.frombuffer(body, "<u8", frame.digests) for frame, body in frames]
+        )
+        self._tables = [(frame, body[8 * frame.digests :]) for frame, body in frames]
+
+    @cached_property
+    def steps(self) -> NDArray[np.int64]:
+        return np.concatenate([decode_steps(frame, table) for frame, table in self._tables])
+
+
+def damaged(label: str, cause: object) -> Damage:
+    return Damage(
+        f"{label} is damaged: {cause}. Restore it from a copy, or resume from a checkpoint that "
+        "`torch-dedup log verify` accepts."
+    )
+
+
+def read_frames(
+    extents: Sequence[Extent], offset: int = 0, chain: int = 0, *, bodies_from_pass: float = 0
+) -> Iterator[tuple[Frame, bytes]]:
+    """Every frame from `offset` on. Those of passes before `bodies_from_pass` come without their bodies."""
+    wanted = [e._replace(start=max(e.start, offset)) for e in extents if e.end > max(e.start, offset)]
+    files = _opened(wanted)
+    for extent in wanted:
+        try:
+            with next(files) as file:
+                while offset < extent.end:
+                    frame = decode_frame(chain, file.read(FRAME_HEADER_BYTES))
+                    end = offset + FRAME_HEADER_BYTES + frame.body_bytes
+                    if end > extent.end:
+                        raise Damage("it ends in the middle of a frame")
+                    body = b""
+                    if frame.pass_index >= bodies_from_pass:
+                        body = file.read(frame.body_bytes)
+                        check_body(frame, body)
+                    else:
+                        file.seek(frame.body_bytes, SEEK_CUR)
+                    yield frame, body
+                    offset, chain = end, frame.chain
+        except Damage as damage:
+            raise damaged(extent.label, f"{damage}, at byte {offset:,} of the history") from None
+        except OSError as error:
+            raise LogError(f"Cannot read {extent.label}: {error}. Restore it, or access to it.") from error
+
+
+def _opened(extents: Sequence[Extent]) -> Iterator[BinaryIO]:
+    if not any(extent.remote for extent in extents):
+        yield from (extent.open(extent.start, extent.end) for extent in extents)
+        return
+    # An object store has a segment for each checkpoint, and a round trip for each segment.
+    with ThreadPoolExecutor(_READ_AHEAD) as pool:
+        ahead: deque[Future[BinaryIO]] = deque()
+        for extent in extents:
+            ahead.append(pool.submit(extent.open, extent.start, extent.end))
+            if len(ahead) == _READ_AHEAD:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+
+
+def checked_bytes(extents: Sequence[Extent], end: Position) -> Iterator[tuple[Position, bytes]]:
+    """The end and the stored bytes of each frame of a history; the last check is that they lead to `end`."""
+    position = Position()
+    for frame, body in read_frames(extents):
+        position = position.after(frame)
+        yield position, frame_header(frame) + body
+    if position != end:
+        raise damaged(extents[-1].label if extents else "The log", "it does not lead to the saved position")
+
+
+def check_history(extents: Sequence[Extent], end: Position) -> None:
+    deque(checked_bytes(extents, end), maxlen=0)
+
+
+def blocks(frames: Iterable[tuple[Frame, bytes]]) -> Iterator[Block]:
+    group: list[tuple[Frame, bytes]] = []
+    size = 0
+    for frame, body in frames:
+        if not body:
+            continue
+        if group and (size >= _BLOCK_DIGESTS or frame.pass_index != group[0][0].pass_index):
+            yield Block(group)
+            group, size = [], 0
+        group.append((frame, body))
+        size += frame.digests
+    if group:
+        yield Block(group)

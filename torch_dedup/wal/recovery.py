@@ -1,0 +1,135 @@
+"""Finds a history again: the one that a snapshot points to, or those of the runs in a folder."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from torch_dedup.errors import LogError
+from torch_dedup.wal.format import (
+    SNAPSHOT_MAGIC,
+    Contents,
+    Damage,
+    Position,
+    SnapshotHeader,
+    unpack,
+)
+from torch_dedup.wal.reader import Extent, check_history, memory_extent
+from torch_dedup.wal.segments import Segments, is_segment, run_of
+from torch_dedup.wal.storage import Folder, StrPath
+
+SAVED = "The checkpoint's log"
+
+
+@contextmanager
+def reaching(location: StrPath) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LogError(f"Cannot use {location}: {error}. Check the path, and access to it.") from error
+
+
+def parse_snapshot(snapshot: bytes) -> tuple[SnapshotHeader, list[Extent] | None]:
+    """The header, and the embedded copy if there is one."""
+    try:
+        if not isinstance(snapshot, bytes | bytearray | memoryview):
+            raise Damage(f"it is a {type(snapshot).__name__}, not bytes")
+        header, payload = unpack(SNAPSHOT_MAGIC, SnapshotHeader, bytes(snapshot), SAVED)
+        if header.segment is not None and not is_segment(header.segment):
+            raise Damage("it names no segment")
+        if header.embedded or not header.position.offset:
+            return header, [memory_extent(SAVED, 0, [payload])]
+        if header.segment is None:
+            raise Damage("it names no segment")
+    except Damage as damage:
+        raise LogError(f"{SAVED} is damaged: {damage}. Resume from another checkpoint.") from None
+    return header, None
+
+
+def find_in(folder: Folder, header: SnapshotHeader, *, check_all: bool) -> list[Extent] | None:
+    """The folder's copy of a snapshot's history; None if it has none, and an error if it has a bad one."""
+    with reaching(folder.location):
+        segments = Segments(folder)
+    if header.segment not in segments.sizes:
+        return None
+    extents = segments.chain(header.segment, header.position.offset)
+    if check_all:
+        check_history(extents, header.position)
+    return extents
+
+
+def places(header: SnapshotHeader, search: Iterable[StrPath]) -> list[StrPath]:
+    return list(dict.fromkeys([*search, *filter(None, [header.location])]))
+
+
+def locate(
+    header: SnapshotHeader, search: Iterable[StrPath], *, check_all: bool, failure: LogError | None = None
+) -> tuple[Folder, list[Extent]]:
+    """The first good copy in the `search` folders or at the recorded location."""
+    tried = []
+    for place in places(header, search):
+        try:
+            with reaching(place):
+                folder = Folder(place)
+            tried.append(folder.location)
+            if (extents := find_in(folder, header, check_all=check_all)) is not None:
+                return folder, extents
+        except LogError as error:
+            failure = failure or error
+    raise failure or LogError(
+        f"The checkpoint needs the log segment {header.segment}, which is missing from "
+        f"{' and '.join(dict.fromkeys(tried))}. Put the log folder back, or beside the checkpoint as `dedup`, "
+        "or pass its new place as `wal_dir`."
+    )
+
+
+class Run(NamedTuple):
+    """What one run wrote. `segments` are in order, and the last holds `end`."""
+
+    name: str
+    contents: Contents
+    segments: list[str]
+    parent: str | None
+    start: Position
+    end: Position
+    torn_bytes: int
+
+
+def group_runs(segments: Segments) -> dict[str, list[str]]:
+    names = defaultdict(list)
+    for name in sorted(segments.sizes.keys() | segments.marked, key=lambda name: (len(name), name)):
+        names[run_of(name)].append(name)
+    return dict(sorted(names.items()))
+
+
+def read_run(segments: Segments, names: list[str], *, check_all: bool) -> Run | None:
+    """None for a run that died before it had written a header."""
+    if len(names) == 1 and segments.is_stillborn(names[0]):
+        return None
+    first, last = segments[names[0]].header, names[-1]
+    end = segments.intact_end(last, check_all=check_all)
+    return Run(
+        run_of(last), first.contents, names, first.parent, first.start, end, segments[last].end - end.offset
+    )
+
+
+def read_runs(segments: Segments) -> list[Run]:
+    """Every run, parents before the runs that resumed them."""
+    with reaching(segments.folder.location):
+        runs = [read_run(segments, names, check_all=False) for names in group_runs(segments).values()]
+    return sorted(filter(None, runs), key=lambda run: (run.start.offset, run.end.offset, run.name))
+
+
+def only_end(segments: Segments) -> Run | None:
+    """The run in which the folder's one history ends."""
+    runs = read_runs(segments)
+    # Two runs may have continued one, so long as at most one of them added anything.
+    starts = {run.start for run in runs if run.end != run.start}
+    ends = {run.end: run for run in runs if run.end != run.start and run.end not in starts}
+    if len(ends) > 1:
+        raise LogError(
+            f"{segments.folder.location} holds {len(ends)} histories, which end in the runs "
+            f"{', '.join(run.name for run in ends.values())}. Give each set a folder of its own, or resume "
+            "from a checkpoint."
+        )
+    return next(iter(ends.values()), None)

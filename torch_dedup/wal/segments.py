@@ -1,0 +1,179 @@
+"""The segments in a folder, and the chains that their headers form."""
+
+import math
+import re
+import secrets
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import BinaryIO, NamedTuple
+
+from torch_dedup.errors import LogError
+from torch_dedup.wal.format import (
+    MARK_MAGIC,
+    SEGMENT_MAGIC,
+    Damage,
+    Mark,
+    Position,
+    SegmentHeader,
+    packed_size,
+    unpack,
+)
+from torch_dedup.wal.reader import Extent, damaged, read_frames
+from torch_dedup.wal.storage import Folder
+
+SUFFIX = ".meta.dedup"
+MARK_SUFFIX = ".synced"
+_NAME = re.compile(r"\d{8}T\d{6}-[0-9a-f]{12}-\d{6,}\.meta\.dedup")
+_USUAL_HEADER_BYTES = 4096
+
+
+def new_run() -> str:
+    # `secrets`, because a trainer seeds `random`, and no two runs may ever share a name.
+    return f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{secrets.token_hex(6)}"
+
+
+def segment_name(run: str, index: int) -> str:
+    return f"{run}-{index:06d}{SUFFIX}"
+
+
+def run_of(name: str) -> str:
+    return name.rpartition("-")[0]
+
+
+def is_segment(name: str) -> bool:
+    return _NAME.fullmatch(name) is not None
+
+
+def mark_name(name: str) -> str:
+    return name.removesuffix(SUFFIX) + MARK_SUFFIX
+
+
+class Segment(NamedTuple):
+    folder: Folder
+    header: SegmentHeader
+    header_bytes: int
+    end: int  # Where the file's bytes end in the history, whether or not they are whole frames.
+
+    def extent(self, end: int) -> Extent:
+        name, start = self.header.name, self.header.start.offset
+        shift = self.header_bytes - start
+
+        def open_at(first: int, last: int) -> BinaryIO:
+            return self.folder.open(name, first + shift, last + shift)
+
+        return Extent(self.folder.label(name), start, end, open_at, self.folder.remote)
+
+
+class Segments:
+    """A folder's segments at one moment. Headers are read when they are first needed."""
+
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        listing = folder.list()
+        self.sizes = {name: size for name, size in listing.items() if size is not None and is_segment(name)}
+        marked = (n.removesuffix(MARK_SUFFIX) + SUFFIX for n in listing if n.endswith(MARK_SUFFIX))
+        self.marked = set(filter(is_segment, marked))
+        self._read: dict[str, Segment] = {}
+        self._fetched_runs: set[str] = set()
+
+    def __getitem__(self, name: str) -> Segment:
+        if name not in self.sizes:
+            raise Damage(
+                f"{self.folder.label(name)} is missing. Restore it from a copy, or resume from a checkpoint "
+                "that `torch-dedup log verify` accepts."
+            )
+        if self.folder.remote and (run := run_of(name)) not in self._fetched_runs:
+            self._fetched_runs.add(run)
+            self._fetch(other for other in self.sizes if other.startswith(run))
+        return self._read.get(name) or self._load(name)
+
+    def _fetch(self, names: Iterable[str]) -> None:
+        with ThreadPoolExecutor(16) as pool:
+            for name in names:
+                pool.submit(self._load, name)  # A failure is met again if that segment is needed.
+
+    def _load(self, name: str) -> Segment:
+        label = self.folder.label(name)
+        try:
+            data = self.folder.read(name, _USUAL_HEADER_BYTES) if self.sizes[name] else b""
+            size = packed_size(SEGMENT_MAGIC, data)
+            data = data[:size] if size <= len(data) else self.folder.read(name, size)
+            header, _ = unpack(SEGMENT_MAGIC, SegmentHeader, data, label)
+            if header.name != name:
+                raise Damage(f"it holds the segment {header.name}")
+            if header.parent is None and header.start != Position():
+                raise Damage("it has no beginning")
+        except Damage as damage:
+            raise damaged(label, damage) from None
+        except OSError as error:
+            raise LogError(f"Cannot read {label}: {error}. Restore it, or access to it.") from error
+        end = header.start.offset + max(self.sizes[name] - size, 0)
+        segment = self._read[name] = Segment(self.folder, header, size, end)
+        return segment
+
+    def chain(self, name: str | None, end: int) -> list[Extent]:
+        """The history that ends at byte `end` in the segment `name`, oldest first."""
+        extents: dict[str, Extent] = {}
+        while name is not None:
+            segment = self[name]
+            start = segment.header.start.offset
+            if name in extents or end < start:
+                raise damaged(self.folder.label(name), "it does not fit into the history")
+            if segment.end < end:
+                raise self._too_short(segment, end)
+            extents[name] = segment.extent(end)
+            name, end = segment.header.parent, start
+        return list(reversed(extents.values()))
+
+    def _too_short(self, segment: Segment, end: int) -> Damage:
+        cause = f"it is {end - segment.end:,} bytes shorter than what was synced"
+        return damaged(self.folder.label(segment.header.name), cause)
+
+    def is_stillborn(self, name: str) -> bool:
+        """Whether this is a file that a crash cut off before its header was whole, and before any sync."""
+        if self.folder.remote or name in self.marked:
+            return False
+        try:
+            self[name]
+        except Damage:
+            # A power cut can leave zeros where the header should be.
+            data = self.folder.read(name, _USUAL_HEADER_BYTES)
+            with suppress(Damage):
+                return self.sizes[name] < packed_size(SEGMENT_MAGIC, data)
+            return SEGMENT_MAGIC.startswith(data[:8].rstrip(b"\0")) and not any(data[16:32])
+        return False
+
+    def synced(self, name: str) -> int:
+        """An offset up to which the segment is known to have been durable."""
+        header = self[name].header
+        if header.sealed_at is not None:
+            return header.sealed_at
+        if name in self.marked:
+            # A mark is written after a sync and not synced itself, so it may be stale or torn, but never ahead.
+            with suppress(Damage, FileNotFoundError):
+                data = self.folder.read(mark_name(name), _USUAL_HEADER_BYTES)
+                return unpack(MARK_MAGIC, Mark, data, self.folder.label(mark_name(name)))[0].synced
+        return header.start.offset
+
+    def intact_end(self, name: str, *, at_least: int = 0, check_all: bool = False) -> Position:
+        """The end of the last whole frame. Only past the synced part may a segment be torn."""
+        synced = max(self.synced(name), at_least)
+        segment = self[name]
+        if not self.folder.remote and segment.end < synced:
+            # A live run may have synced more since the folder was listed.
+            self.sizes[name] = self.folder.list().get(name) or 0
+            segment = self._load(name)
+        if segment.end < synced:
+            raise self._too_short(segment, synced)
+        position = segment.header.start
+        trusted = read_frames(
+            [segment.extent(synced)], *position[:2], bodies_from_pass=0 if check_all else math.inf
+        )
+        for frame, _ in trusted:
+            position = position.after(frame)
+        with suppress(Damage):
+            for frame, _ in read_frames([segment.extent(segment.end)], *position[:2]):
+                position = position.after(frame)
+        return position

@@ -1,0 +1,156 @@
+"""A folder on a disk or an object store, and the locks that show which of its files are in use."""
+
+import fcntl
+import os
+import re
+import socket
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from io import BytesIO
+from typing import Any, BinaryIO
+
+from xxhash import xxh3_64_hexdigest
+
+StrPath = str | os.PathLike[str]
+
+
+class Folder:
+    """Raises `OSError` for whatever the store refuses. `location` is absolute, and holds no password."""
+
+    def __init__(self, location: StrPath) -> None:
+        self.url = os.fspath(location)
+        self.fs: Any = None
+        path = self.url
+        if "://" in path:
+            from fsspec.core import url_to_fs
+            from fsspec.implementations.local import LocalFileSystem
+
+            with _as_os_error():
+                fs, path = url_to_fs(path)
+            self.fs = None if isinstance(fs, LocalFileSystem) else fs
+        self.remote = self.fs is not None
+        if self.remote:
+            self.path = path.rstrip("/")
+            self.location = re.sub(r"(://[^/:@]*):[^/@]*@", r"\1@", self.url).rstrip("/")
+        else:
+            self.path = self.location = self.url = os.path.abspath(os.path.expanduser(path))
+
+    def __truediv__(self, name: str) -> "Folder":
+        return Folder(f"{self.url.rstrip('/')}/{name}")
+
+    @property
+    def parent(self) -> "Folder":
+        return Folder(os.path.dirname(self.url.rstrip("/")))
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    def label(self, name: str) -> str:
+        return f"{self.location}/{name}"
+
+    def is_folder(self) -> bool:
+        with _as_os_error():
+            return bool(self.fs.isdir(self.path)) if self.remote else os.path.isdir(self.path)
+
+    def list(self) -> dict[str, int | None]:
+        """The size of each file, and None for each subfolder. A folder that does not exist is empty."""
+        with suppress(FileNotFoundError, NotADirectoryError), _as_os_error():
+            if self.remote:
+                self.fs.invalidate_cache(self.path)
+                return {
+                    entry["name"].rstrip("/").rpartition("/")[2]: (
+                        None if entry["type"] == "directory" else entry["size"]
+                    )
+                    for entry in self.fs.ls(self.path, detail=True)
+                    if entry["name"].strip("/") != self.path.strip("/")
+                }
+            sizes: dict[str, int | None] = {}
+            with os.scandir(self.path) as entries:
+                for entry in entries:
+                    with suppress(FileNotFoundError):
+                        sizes[entry.name] = None if entry.is_dir() else entry.stat().st_size
+            return sizes
+        return {}
+
+    def open(self, name: str, start: int = 0, end: int | None = None) -> BinaryIO:
+        """A file that stands at `start`, and reaches at least to `end`."""
+        if self.remote:
+            with _as_os_error():
+                return BytesIO(self.fs.cat_file(f"{self.path}/{name}", start=start, end=end))
+        file = open(f"{self.path}/{name}", "rb")  # noqa: SIM115
+        file.seek(start)
+        return file
+
+    def read(self, name: str, size: int) -> bytes:
+        with self.open(name, 0, size) as file:
+            return file.read(size)
+
+    def put(self, name: str, data: bytes) -> None:
+        with _as_os_error():
+            # The object stores need no folders, and would make a mistyped bucket.
+            if not self.fs.async_impl:
+                self.fs.makedirs(self.path, exist_ok=True)
+            self.fs.pipe_file(f"{self.path}/{name}", data)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError), _as_os_error():
+            (self.fs.rm_file if self.remote else os.unlink)(f"{self.path}/{name}")
+
+    def modified(self, name: str) -> float:
+        path = f"{self.path}/{name}"
+        with _as_os_error():
+            return float(self.fs.modified(path).timestamp()) if self.remote else os.stat(path).st_mtime
+
+    def in_use(self, name: str) -> bool | None:
+        """Whether a `Claim` holds this file; None where there are no locks to ask."""
+        if self.remote:
+            return None
+        try:
+            # NFS grants an exclusive lock only on a file that is open for writing.
+            with open(f"{self.path}/{name}", "r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(file, fcntl.LOCK_UN)
+        except BlockingIOError:
+            return True
+        except OSError:
+            return None
+        return False
+
+
+@contextmanager
+def _as_os_error() -> Iterator[None]:
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:  # Each store's client has errors of its own.
+        raise OSError(f"{type(error).__name__}: {error}") from error
+
+
+class Claim:
+    """An open file with a shared lock, which ends with this process even if its forked children live on."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        self.close = weakref.finalize(self, os.close, descriptor)
+        self.close.atexit = False  # Another exit handler may still want to sync.
+        _claims.add(self)
+        with suppress(OSError):  # Without locks, pruning goes by age.
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+
+_claims: weakref.WeakSet[Claim] = weakref.WeakSet()
+
+
+def _drop_claims() -> None:
+    for claim in list(_claims):
+        claim.close()
+
+
+os.register_at_fork(after_in_child=_drop_claims)
+
+
+def host_id() -> str:
+    return xxh3_64_hexdigest(socket.gethostname().encode())

@@ -1,0 +1,227 @@
+"""Puts one run's frames into segments of its own, so that no other run can damage them."""
+
+import errno
+import os
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+from torch_dedup.errors import LogError
+from torch_dedup.wal.format import MARK_MAGIC, SEGMENT_MAGIC, Contents, Mark, Position, SegmentHeader, pack
+from torch_dedup.wal.reader import Extent, memory_extent
+from torch_dedup.wal.segments import Segment, mark_name, new_run, segment_name
+from torch_dedup.wal.storage import Claim, Folder, host_id
+
+_WRITE_BYTES = 1 << 18
+_SEAL_BYTES = 16 << 20
+_REWRITABLE_BYTES = 32 << 20
+
+
+class Writer(ABC):
+    """Frames wait in memory until the store has them, so a failed write can be tried again."""
+
+    def __init__(
+        self, folder: Folder, contents: Contents, parent: str | None, start: Position, history: list[Extent]
+    ) -> None:
+        self.folder = folder
+        self.run = new_run()
+        self.segment = parent  # The segment in which the synced history ends.
+        self._contents = contents
+        self._history = history
+        self._synced = self._end = start
+        self._waiting: list[bytes] = []
+        self._stored = start.offset
+        self._process = os.getpid()
+
+    def __reduce__(self) -> NoReturn:
+        raise LogError("An open log cannot be copied or pickled. Pass its `snapshot()` to `Log.resume`.")
+
+    @property
+    def inherited(self) -> bool:
+        return os.getpid() != self._process
+
+    @property
+    def is_synced(self) -> bool:
+        return self._synced == self._end
+
+    def add(self, frame: bytes, end: Position) -> None:
+        self._waiting.append(frame)
+        self._end = end
+
+    def extents(self) -> list[Extent]:
+        return [*self._history, memory_extent("The log's buffer", self._stored, self._waiting)]
+
+    def flush(self, *, sync: bool) -> None:
+        """Without `sync`, writes only what it takes to keep the buffer small."""
+        if self.inherited:
+            raise LogError("This log belongs to the process that opened it. Use `Log.resume` after a fork.")
+        try:
+            if not sync:
+                self._drain()
+            elif not self.is_synced:
+                self._sync()
+        except OSError as error:
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            remedy = "The disk is full: free some space" if full else "Mend that"
+            raise LogError(
+                f"Cannot write the log in {self.folder.location}: {error}. {remedy} and try again; the "
+                "unwritten steps are still in memory, and earlier checkpoints are intact."
+            ) from error
+
+    def _new_segment(self, index: int, sealed_at: int | None) -> tuple[Segment, bytes]:
+        name = segment_name(self.run, index)
+        header = SegmentHeader(name, self._contents, self.segment, self._synced, sealed_at, host_id())
+        packed = pack(SEGMENT_MAGIC, header)
+        return Segment(self.folder, header, len(packed), self._end.offset), packed
+
+    @abstractmethod
+    def claim(self) -> None:
+        """Shows whoever prunes the folder that a live run needs the history so far."""
+
+    @abstractmethod
+    def _drain(self) -> None: ...
+
+    @abstractmethod
+    def _sync(self) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+class FileWriter(Writer):
+    """Appends to one file."""
+
+    def __init__(
+        self, folder: Folder, contents: Contents, parent: str | None, start: Position, history: list[Extent]
+    ) -> None:
+        super().__init__(folder, contents, parent, start, history)
+        self._own, header = self._new_segment(0, None)
+        self._path = f"{folder.path}/{self._own.header.name}"
+        self._shift = len(header) - start.offset
+        self._header = header
+        self._file: Claim | None = None
+        self._parent: Claim | None = None
+        self._mark: Claim | None = None
+        self._unsynced: list[bytes] | None = []  # None once there is too much to hold.
+        self._lost: str | None = None
+
+    def claim(self) -> None:
+        if self.segment is not None:
+            self._parent = Claim(os.open(f"{self.folder.path}/{self.segment}", os.O_RDONLY))
+            # What a killed run wrote, or what was just copied here, may be in the page cache only.
+            with suppress(OSError):
+                os.fsync(self._parent.descriptor)
+            _sync_entries(self.folder.path)
+
+    def extents(self) -> list[Extent]:
+        *history, waiting = super().extents()
+        return [*history, self._own.extent(self._stored), waiting]
+
+    def _drain(self) -> None:
+        if self._end.offset - self._stored >= _WRITE_BYTES:
+            self._write()
+
+    def _write(self) -> int:
+        if self._lost:
+            raise LogError(f"{self._lost} Resume from the last checkpoint.")
+        if self._file is None:
+            os.makedirs(self.folder.path, exist_ok=True)
+            self._file = Claim(os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666))
+        data = b"".join(self._waiting)
+        # A retry puts the same bytes in the same place, over whatever part of them got there.
+        if self._stored == self._own.header.start.offset:
+            _write_all(self._file.descriptor, self._header, 0)
+        _write_all(self._file.descriptor, data, self._stored + self._shift)
+        self._stored, self._waiting = self._end.offset, []
+        if self._unsynced is not None and self._stored - self._synced.offset <= _REWRITABLE_BYTES:
+            self._unsynced.append(data)
+        else:
+            self._unsynced = None
+        return self._file.descriptor
+
+    def _sync(self) -> None:
+        descriptor = self._write()
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            # The kernel may have dropped the pages, and would report a second sync of them as a success.
+            if self._unsynced is None:
+                self._lost = f"The disk did not take the latest part of {self._path}: {error}."
+                raise LogError(f"{self._lost} Mend that, and resume from the last checkpoint.") from error
+            self._stored, self._waiting, self._unsynced = self._synced.offset, self._unsynced, []
+            raise
+        if os.fstat(descriptor).st_nlink == 0:
+            raise LogError(
+                f"{self._path} was deleted while this run was writing it, so no checkpoint can point into it. "
+                "Resume from a checkpoint that `torch-dedup log verify` accepts."
+            )
+        if self.segment != self._own.header.name:
+            _sync_entries(self.folder.path)
+        self.segment, self._synced, self._unsynced = self._own.header.name, self._end, []
+        with suppress(OSError):  # The mark only helps to tell damage from a torn tail.
+            if self._mark is None:
+                self._mark = Claim(os.open(mark_name(self._path), os.O_RDWR | os.O_CREAT, 0o666))
+            _write_all(self._mark.descriptor, pack(MARK_MAGIC, Mark(self._stored)), 0)
+
+    def close(self) -> None:
+        for claim in (self._file, self._parent, self._mark):
+            if claim is not None:
+                claim.close()
+
+
+def _write_all(descriptor: int, data: bytes, offset: int) -> None:
+    view = memoryview(data)
+    while view:
+        written = os.pwrite(descriptor, view, offset)
+        view, offset = view[written:], offset + written
+
+
+def _sync_entries(folder: str) -> None:
+    """Makes a new file's name durable, and those of the folders above it, which may be as new."""
+    path = Path(folder).resolve()
+    for each in (path, *path.parents):
+        try:
+            descriptor = os.open(each, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            # Some folders cannot be opened, and some file systems cannot sync one.
+            if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+                raise
+
+
+class ObjectWriter(Writer):
+    """Seals a new object at each sync."""
+
+    _sealed = 0
+    _sealing: tuple[Segment, bytes, Position, int] | None = None
+
+    def claim(self) -> None:
+        # There are no locks, so an empty segment shows that a run began here, and when.
+        if self.segment is not None:
+            self._seal()
+
+    def _drain(self) -> None:
+        if self._end.offset - self._stored >= _SEAL_BYTES:
+            self._sync()
+
+    def _sync(self) -> None:
+        while not self.is_synced:
+            self._seal()
+
+    def _seal(self) -> None:
+        # A request that failed may still land, even after its retry, so a name only ever has one content.
+        if self._sealing is None:
+            segment, header = self._new_segment(self._sealed, self._end.offset)
+            self._sealing = segment, b"".join([header, *self._waiting]), self._end, len(self._waiting)
+        segment, data, end, frames = self._sealing
+        self.folder.put(segment.header.name, data)
+        self._history.append(segment.extent(end.offset))
+        self.segment, self._synced, self._stored = segment.header.name, end, end.offset
+        self._waiting, self._sealing, self._sealed = self._waiting[frames:], None, self._sealed + 1
+
+    def close(self) -> None:
+        """Holds nothing open."""
