@@ -82,8 +82,23 @@ class ArrowChunk(Chunk):
         return ArrowChunk(self.batch.take(rows))
 
     def records(self) -> list[Any]:
-        records: list[Any] = self.batch.to_pylist()
+        # Column by column is several times faster than the batch's own `to_pylist`.
+        records: list[dict[str, Any]] = [{} for _ in range(len(self))]
+        for name, column in zip(self.batch.schema.names, self.batch.columns, strict=True):
+            for record, value in zip(records, _to_python(column), strict=True):
+                record[name] = value
         return records
 
     def arrow(self) -> pa.RecordBatch:
         return self.batch
+
+
+def _to_python(column: pa.Array) -> list[Any]:
+    # A map becomes a dict, which has the map's digest. Asking for that slows every other type.
+    values: list[Any] = column.to_pylist(maps_as_pydicts="strict" if _holds_map(column.type) else None)
+    return values
+
+
+def _holds_map(type: pa.DataType) -> bool:
+    type = getattr(type, "storage_type", type)
+    return pa.types.is_map(type) or any(_holds_map(type.field(i).type) for i in range(type.num_fields))

@@ -1,0 +1,134 @@
+"""From paths, folders, globs and URLs to data files."""
+
+import glob
+import os
+import re
+import stat
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch_dedup.errors import SourceError
+from torch_dedup.sources.formats.base import DataFile, locate
+
+_FORMATS = {
+    **dict.fromkeys(("arrow", "arrows", "feather", "ipc"), "arrow"),
+    **dict.fromkeys(("json", "jsonl", "ndjson"), "jsonl"),
+    **dict.fromkeys(("parq", "parquet", "pq"), "parquet"),
+    **dict.fromkeys(("tab", "tsv"), "tsv"),
+    **dict.fromkeys(("text", "txt"), "text"),
+    "csv": "csv",
+}
+_COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "lz4": "lz4"}
+# What Spark, Hugging Face, operating systems and people leave beside their data.
+_NOT_DATA = re.compile(
+    r"\..*|~\$.*|.*\.crc|_success|_(common_)?metadata|_(started|committed)_.*|_temporary|__macosx"
+    r"|thumbs\.db|desktop\.ini|(readme|licen[cs]e)(\.(md|rst|txt))?|dataset_(dict|infos?)\.json",
+    re.IGNORECASE,
+)
+_URL = re.compile(r"[a-z][a-z0-9+.-]+(://|::)", re.IGNORECASE)
+
+_Found = tuple[str, int, str]  # Path, size and stamp.
+
+
+def classify(path: str) -> tuple[str | None, str | None]:
+    """The format and the compression that a file's name promises."""
+    if _URL.match(path):
+        path = path.partition("::")[0].partition("?")[0]
+    suffixes = os.path.basename(path).lower().split(".")[1:]
+    compression = _COMPRESSIONS[suffixes.pop()] if suffixes and suffixes[-1] in _COMPRESSIONS else None
+    return _FORMATS.get(suffixes[-1]) if suffixes else None, compression
+
+
+def list_files(pattern: str, format: str | None, storage_options: Mapping[str, Any]) -> list[DataFile]:
+    """The files that one path, folder or glob stands for, sorted by name."""
+    pattern = pattern.removeprefix("file://")
+    try:
+        found = sorted(
+            _find_remote(pattern, storage_options) if _URL.match(pattern) else _find_local(pattern)
+        )
+    except OSError as error:
+        raise SourceError(f"{pattern} cannot be listed: {error}") from error
+    if not found:
+        raise SourceError(f"No data file is at {pattern}. Check the path: a file, a folder or a glob.")
+    # `datasets` saves state.json beside its Arrow files. Anywhere else that name may be data.
+    arrow_folders = {os.path.dirname(path) for path, _, _ in found if path.endswith(".arrow")}
+    files = []
+    for path, size, stamp in found:
+        if os.path.basename(path) == "state.json" and os.path.dirname(path) in arrow_folders:
+            continue
+        promised, compression = classify(path)
+        if (chosen := format or promised) is None:
+            raise SourceError(
+                f"The name of {path} does not tell its format. Pass format= (parquet, arrow, jsonl, csv, "
+                "tsv or text), or leave it out with a glob such as '*.parquet'."
+            )
+        # In "x.parquet.gzip" the suffix names the codec of the pages.
+        files.append(DataFile(path, size, stamp, chosen, None if chosen == "parquet" else compression))
+    return files
+
+
+def look_again(file: DataFile, storage_options: Mapping[str, Any]) -> DataFile:
+    """The file with the size and stamp that it has now."""
+    if file.is_local:
+        _, size, stamp = _describe_local(file.path)
+    else:
+        filesystem, path = locate(file.path, storage_options)
+        filesystem.invalidate_cache(path)
+        size, stamp = _describe_remote(filesystem.info(path))
+    return file._replace(size=size, stamp=stamp)
+
+
+def _is_data(relative_path: str) -> bool:
+    return not any(_NOT_DATA.fullmatch(name) for name in relative_path.split("/"))
+
+
+def _find_local(pattern: str) -> Iterator[_Found]:
+    pattern = os.path.expanduser(pattern)
+    if os.path.lexists(pattern):
+        yield from _walk(os.path.abspath(pattern))
+        return
+    literal = os.path.dirname(re.split(r"[*?[]", pattern)[0])
+    for match in glob.glob(pattern, recursive=True):
+        if _is_data(match[len(literal) :]):
+            yield from _walk(os.path.abspath(match))
+
+
+def _walk(path: str, ancestors: tuple[str, ...] = ()) -> Iterator[_Found]:
+    if not os.path.isdir(path):
+        yield _describe_local(path)
+    elif (real := os.path.realpath(path)) not in ancestors:
+        for name in filter(_is_data, os.listdir(path)):
+            yield from _walk(os.path.join(path, name), (*ancestors, real))
+
+
+def _describe_local(path: str) -> _Found:
+    status = os.stat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise SourceError(f"{path} is a pipe or a device, which cannot be read again. Save it to a file.")
+    return path, status.st_size, str(status.st_mtime_ns)
+
+
+def _find_remote(url: str, storage_options: Mapping[str, Any]) -> Iterator[_Found]:
+    filesystem, path = locate(url, storage_options)
+    filesystem.invalidate_cache()
+    if filesystem.isfile(path):
+        yield url, *_describe_remote(filesystem.info(path))
+        return
+    literal = path.rstrip("/")
+    if glob.has_magic(path):
+        literal = os.path.dirname(re.split(r"[*?[]", path)[0])
+        entries = filesystem.glob(path, detail=True)
+        for name in [name for name, entry in entries.items() if entry["type"] == "directory"]:
+            entries.update(filesystem.find(name, detail=True))
+    else:
+        entries = filesystem.find(path, detail=True)
+    outer = url.partition("::")[2]
+    for name, entry in entries.items():
+        if entry["type"] != "directory" and not name.endswith("/") and _is_data(name[len(literal) :]):
+            yield filesystem.unstrip_protocol(name) + (outer and f"::{outer}"), *_describe_remote(entry)
+
+
+def _describe_remote(entry: Mapping[str, Any]) -> tuple[int, str]:
+    # Each file system has its own name for what changes with the content.
+    names = "ETag", "etag", "blob_id", "CRC", "generation", "mtime", "last_modified", "created"
+    return entry.get("size") or 0, str(next((entry[name] for name in names if entry.get(name)), ""))

@@ -1,0 +1,71 @@
+"""Finding the next byte of interest, 32 at a time."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+from torch_dedup.kernels import kernel
+
+Bytes = NDArray[np.uint8]
+
+TAB, LF, CR, SPACE, QUOTE = b'\t\n\r "'
+_LANES = 32
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _matches(typing_context: Any, data: Any, position: Any, first: Any, second: Any, below: Any) -> Any:
+    """One bit for each of 32 bytes: whether it is `first`, is `second`, or is less than `below`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector = ir.VectorType(ir.IntType(8), _LANES)
+        start = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        loaded = builder.load(
+            builder.bitcast(builder.gep(start, [arguments[1]]), vector.as_pointer()), align=1
+        )
+
+        def compare(operator: str, byte: Any) -> Any:
+            blank, index = ir.Constant(vector, None), ir.IntType(32)
+            one = builder.insert_element(blank, builder.trunc(byte, ir.IntType(8)), index(0))
+            everywhere = builder.shuffle_vector(one, blank, ir.Constant(ir.VectorType(index, _LANES), None))
+            return builder.icmp_unsigned(operator, loaded, everywhere)
+
+        hits = builder.or_(compare("==", arguments[2]), compare("==", arguments[3]))
+        hits = builder.or_(hits, compare("<", arguments[4]))
+        return builder.zext(builder.bitcast(hits, ir.IntType(_LANES)), ir.IntType(64))
+
+    return types.int64(data, types.int64, types.int64, types.int64, types.int64), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def copy_bytes(typing_context: Any, target: Any, at: Any, source: Any, start: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def pointer(array: int) -> Any:
+            data = context.make_array(signature.args[array])(context, builder, arguments[array]).data
+            return builder.gep(data, [arguments[array + 1]])
+
+        cgutils.raw_memcpy(builder, pointer(0), pointer(2), arguments[4], 1)
+        return context.get_dummy_value()
+
+    return types.void(target, types.int64, source, types.int64, types.int64), generate
+
+
+@kernel(_nrt=False, forceinline=True)
+def find(data: Bytes, position: int, end: int, first: int, second: int, below: int) -> int:
+    """Where the next `first`, `second` or byte less than `below` is, or else `end`."""
+    while position < end and position + _LANES <= data.size:
+        hits = _matches(data, position, first, second, below)
+        if hits:
+            return min(position + trailing_zeros(hits), end)  # type: ignore[no-any-return]
+        position += _LANES
+    while position < end:
+        byte = data[position]
+        if byte == first or byte == second or byte < below:
+            return position
+        position += 1
+    return end
