@@ -21,8 +21,9 @@ _PIECE_BYTES = 2 << 20
 _SPARE_GROUPS = 16
 _DIGESTS_PER_HOME = SLOTS * 7 / 8
 _MOST_HOMES = _PIECE_BYTES // GROUP_BYTES - _SPARE_GROUPS
-# Runs are at least this long when they are split, so that rounding leaves their lengths varied.
-_SHORTEST_RUN = 32
+# The directory is fine enough that rounding a run's length barely changes how full its piece gets.
+_SHORTEST_RUN = 48
+_FEWEST_ENTRIES = 8192
 _MADV_WIPEONFORK = 18  # Python's mmap module does not name it.
 
 
@@ -57,21 +58,22 @@ class Pieces:
 
     def split_for(self, total: int) -> None:
         """Split pieces until each has room for its share of `total` digests."""
+        # With runs spread over a factor of two, the average piece is ln 2 as full as the fullest.
+        per_piece = int(self._capacity * math.log(2))
         while True:
             entries = len(self._directory)
             bounds = np.r_[0, np.flatnonzero(self._directory[1:] != self._directory[:-1]) + 1, entries]
-            capacities = self._capacity * entries // np.diff(bounds)
-            self.header[CAPACITY] = capacities.min()
-            full = np.flatnonzero(capacities < total)
-            if not len(full):
+            lengths = np.diff(bounds)
+            self.header[CAPACITY] = max(len(lengths) * per_piece, self._capacity)
+            if total <= self.header[CAPACITY]:
                 return
-            starts, ends = bounds[full], bounds[full + 1]
-            if (ends - starts).min() < _SHORTEST_RUN:
+            if lengths.max() < _SHORTEST_RUN or entries < _FEWEST_ENTRIES:
                 self._double_directory()
                 continue
-            for start, end in zip(starts.tolist(), ends.tolist(), strict=True):
-                # Halving on a logarithmic scale spreads the runs' lengths over a factor of two.
-                # Equal pieces would all fill, and split, at the same moment.
+            missing = -(-total // per_piece) - len(lengths)
+            longest = np.argsort(-lengths)[: min(missing, np.count_nonzero(2 * lengths > lengths.max()))]
+            for start, end in zip(bounds[longest].tolist(), bounds[longest + 1].tolist(), strict=True):
+                # Halving on a logarithmic scale makes that spread. Equal pieces would all fill at once.
                 middle = round(math.sqrt((entries + start) * (entries + end))) - entries
                 probing.split(self.header, int(self._directory[start]), self._take_piece(), middle, end)
 

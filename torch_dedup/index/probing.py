@@ -38,7 +38,8 @@ SIZE, CAPACITY, DIRECTORY, SHIFT, HOMES, LAST_GROUP, SALT, VALUES_AT = range(8)
 # Why a walk stopped.
 DONE, FULL, CROWDED = range(3)
 
-_AHEAD = 32
+_AHEAD = 96
+_RING = 256
 # Random digests pass one or two full groups an insert, and the odds of a run of n fall as exp(-n / 8).
 _USUAL_STEPS = 8
 _CROWDED_STEPS = 512
@@ -101,9 +102,16 @@ def _store_byte(builder: Any, address: Any, value: Any) -> None:
 
 
 @_instruction
-def _prefetch(builder: Any, address: Any) -> None:
-    pointer = builder.inttoptr(address, _I8.as_pointer())
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+def _prefetch(builder: Any, group: Any) -> None:
+    for offset in 0, 64:
+        line = builder.inttoptr(builder.add(group, _I64(offset)), _I8.as_pointer())
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))
+
+
+@_instruction
+def _ring(builder: Any, _: Any) -> Any:
+    """The address of `_RING` int64s on the stack."""
+    return builder.ptrtoint(cgutils.alloca_once(builder, _I64, size=_RING), _I64)
 
 
 @_instruction
@@ -231,6 +239,7 @@ def walker(op: Op) -> Walk:
     """
     inserts = op in (Op.INSERT, Op.INSERT_UNTIL, Op.ADD, Op.SETDEFAULT)
     lists = op is Op.INSERT_UNTIL
+    ahead = _AHEAD // 2 if lists else _AHEAD  # What it fetches past its last digest is wasted.
     marks_new, marks_found = op is Op.INSERT, op is Op.CONTAINS
     removes, adds, subtracts = op is Op.REMOVE, op is Op.ADD, op is Op.SUBTRACT
     has_values = op in (Op.ADD, Op.SUBTRACT, Op.GET, Op.SETDEFAULT)
@@ -240,33 +249,39 @@ def walker(op: Op) -> Walk:
         homes, last_group, salt, values_at = header[HOMES], header[LAST_GROUP], header[SALT], header[VALUES_AT]
         end = digests.size
         thread = _release_gil(0) if not lists and end - position >= _LONG_WALK else 0
+        ring = _ring(0)  # The home groups of the digests ahead.
         status, strain, fetched = DONE, 0, position
         while position < end:
-            while fetched < end and fetched < position + _AHEAD:
+            if fetched < end:
                 bits = _placement(digests[np.uint64(fetched)], salt)
                 group = _load(directory + 8 * _entry(bits, shift)) + _home_offset(bits, homes)
+                _store(ring + 8 * (fetched & (_RING - 1)), group)
                 _prefetch(group)
-                _prefetch(group + 64)
                 if has_values:
                     _prefetch(group + values_at)
-                    _prefetch(group + values_at + 64)
                 fetched += 1
+                if fetched < position + ahead:
+                    continue
+                # A home that was asked for a while ago has arrived. If it is full, its neighbour is needed.
+                group = _load(ring + 8 * ((position + ahead // 3) & (_RING - 1)))
+                _prefetch(group + GROUP_BYTES * (_load_byte(group + COUNT_AT) == SLOTS))
 
             here = np.uint64(position)
             digest = np.int64(digests[here])
             bits = _placement(digest, salt)
-            piece = _load(directory + 8 * _entry(bits, shift))
-            group = piece + _home_offset(bits, homes)
+            group = home = _load(ring + 8 * (position & (_RING - 1)))
             steps = strain
             while True:
                 count = _load_byte(group + COUNT_AT)
                 candidates = _matches(group, bits) & ((1 << count) - 1)
                 while candidates and _load(group + DIGESTS_AT + 8 * _lowest_bit(candidates)) != digest:
                     candidates &= candidates - 1
-                if candidates or count < SLOTS or steps > _CROWDED_STEPS:
+                if candidates or count < SLOTS:
                     break
                 group += GROUP_BYTES
                 steps += 1
+                if steps > _CROWDED_STEPS or group - home + _home_offset(bits, homes) == last_group:
+                    break
 
             if candidates:
                 slot = _lowest_bit(candidates)
@@ -280,9 +295,9 @@ def walker(op: Op) -> Walk:
                 if subtracts:
                     _store(value, _load(value) - 1)
                 if removes or (subtracts and _load(value) == 0):
-                    _erase(group, slot, piece, homes, salt, values_at)
+                    _erase(group, slot, home - _home_offset(bits, homes), homes, salt, values_at)
                     size -= 1
-            elif count == SLOTS or group == piece + last_group:
+            elif count == SLOTS:
                 status = CROWDED
                 break
             elif inserts:
