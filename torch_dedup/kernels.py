@@ -1,12 +1,29 @@
 """The decorator that compiles this package's inner loops."""
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar, cast, overload
 
 from numba import njit
+from numba.core.caching import FunctionCache
+from numba.core.compiler_lock import global_compiler_lock
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# A worker that was forked while another thread compiled would wait for the compiler for ever.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
+
+
+class _OptionalCache(FunctionCache):  # type: ignore[misc]
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(OSError):  # A full disk only costs the next process a compile.
+            super().save_overload(signature, compiled)
 
 
 @overload
@@ -23,7 +40,7 @@ def kernel(function: Any = None, /, *, cache: bool = True, nogil: bool = True, *
         dispatcher = njit(nogil=nogil, **options)(function)
         if cache and dispatcher is not function:  # They are the same under NUMBA_DISABLE_JIT.
             with suppress(RuntimeError):  # No folder is writable: compile in each process.
-                dispatcher.enable_caching()
+                dispatcher._cache = _OptionalCache(function)
         return cast(F, dispatcher)
 
     return compile_lazily if function is None else compile_lazily(function)

@@ -246,7 +246,12 @@ def walker(op: Op) -> Walk:
 
     def walk(header: Any, digests: Any, out: Any, position: int, listed: int) -> tuple[int, int, int]:
         size, capacity, directory, shift = header[SIZE], header[CAPACITY], header[DIRECTORY], header[SHIFT]
-        homes, last_group, salt, values_at = header[HOMES], header[LAST_GROUP], header[SALT], header[VALUES_AT]
+        homes, last_group, salt, values_at = (
+            header[HOMES],
+            header[LAST_GROUP],
+            header[SALT],
+            header[VALUES_AT],
+        )
         end = digests.size
         thread = _release_gil(0) if not lists and end - position >= _LONG_WALK else 0
         ring = _ring(0)  # The home groups of the digests ahead.

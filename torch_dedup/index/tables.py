@@ -125,8 +125,15 @@ class DigestSet(_Table):
         self.reserve(expected)
 
     def insert(self, digests: Digests) -> Mask:
-        """True where the digest was new. A repeat within the call is not."""
-        return self._answers(Op.INSERT, digests, np.bool_)
+        """True where the digest was new. A repeat within the call is not. If it raises, it adds none."""
+        digests = as_digests(digests)
+        new = np.zeros(len(digests), np.bool_)
+        try:
+            self._walk(Op.INSERT, digests, new)
+        except BaseException:  # Out of memory, or interrupted: the caller never learns which were new.
+            self.remove(digests[new])
+            raise
+        return new
 
     def insert_until(self, digests: Digests, wanted: int) -> Integers:
         """Insert in order, stop right after the `wanted`-th new digest, and return the new ones' indices."""

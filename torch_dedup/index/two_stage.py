@@ -25,6 +25,7 @@ class TwoStageDeduplicator:
         # One set holds both stages, so a commit moves nothing: it only forgets how to undo the batch.
         self._seen = DigestSet()
         self._batches: dict[Hashable, array[int]] = {}
+        self._unconfirmed: dict[Hashable, list[Digests]] = {}  # Commits that have not returned yet.
         self._commits = 0
         self._lock = threading.Lock()
         self._closed = False
@@ -53,7 +54,9 @@ class TwoStageDeduplicator:
 
     def try_stage(self, batch_id: Hashable, payload: Any) -> int | None:
         """Stage one record and return its digest, or None if it is a duplicate."""
-        value = _digest()(payload)
+        from torch_dedup.hashing import digest  # Users of the tables alone need not load Arrow.
+
+        value = digest(payload)
         return value if self.stage_digests(batch_id, np.array([value], np.uint64))[0] else None
 
     def stage_digests(self, batch_id: Hashable, digests: Digests) -> Mask:
@@ -66,17 +69,22 @@ class TwoStageDeduplicator:
         return keep
 
     def commit_batch(self, batch_id: Hashable) -> Digests:
-        """Make the batch's digests permanent, and return them. If the log fails, they stay staged."""
+        """Make the batch's digests permanent, and return them.
+
+        If the log cannot be written this raises, and can be called again. The batch can no longer be
+        rolled back, because some of it may be on disk.
+        """
         with self._lock:
-            digests = np.array(self._batches.get(batch_id, ()), np.uint64)
-            if self._log is not None and len(digests):
-                if self._closed:
-                    raise LogError("This deduplicator is closed. Open its wal_dir again to commit more.")
-                self._log.append(0, self._commits, digests)
-                self._log.sync()
+            if self._closed:
+                raise LogError("This deduplicator is closed. Open its wal_dir again to commit more.")
+            digests = np.array(self._batches.pop(batch_id, ()), np.uint64)
+            if self._log is None:
+                return digests
+            self._unconfirmed.setdefault(batch_id, []).append(digests)
             self._commits += 1
-            self._batches.pop(batch_id, None)
-        return digests
+            self._log.append(0, self._commits, digests)
+            self._log.sync()
+            return np.concatenate(self._unconfirmed.pop(batch_id))
 
     def rollback_batch(self, batch_id: Hashable) -> None:
         """Forget the batch's digests, so that its records can be staged again."""
@@ -93,17 +101,11 @@ class TwoStageDeduplicator:
         """Close the log, if there is one. What is still staged is not in it."""
         with self._lock:
             if self._log is not None and not self._closed:
-                self._closed = True
                 self._log.close()
+                self._closed = True
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _digest() -> Any:
-    from torch_dedup.hashing import digest
-
-    return digest
