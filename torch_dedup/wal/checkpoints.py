@@ -2,9 +2,11 @@
 
 import json
 import warnings
-import zipfile
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from torch_dedup.errors import LogError
 from torch_dedup.wal.recovery import reaching
@@ -24,10 +26,8 @@ class SavedState(NamedTuple):
 def log_folders_near(checkpoint: Folder) -> list[str]:
     """Where the log of a checkpoint is likely to be after its run folder was moved."""
     beside = checkpoint.parent
-    folders = [beside / LOG_FOLDER, beside]
-    if beside.remote and "/" not in beside.path.strip("/"):
-        return [folder.url for folder in folders]
-    return [folder.url for folder in (*folders, beside.parent / LOG_FOLDER)]
+    folders = [beside / LOG_FOLDER, beside, *([beside.parent / LOG_FOLDER] if beside.has_parent else [])]
+    return [folder.url for folder in folders]
 
 
 def read_states(checkpoint: Folder) -> list[SavedState]:
@@ -57,13 +57,32 @@ def _state(checkpoint: Folder, where: str, state: Mapping[str, Any]) -> SavedSta
             f"{checkpoint.location} holds a loader state of version {version}, and this torch_dedup reads "
             "version 1. Upgrade torch_dedup."
         )
-    try:
-        cursor = json.loads(state["cursor"])
-    except (KeyError, TypeError, ValueError, RecursionError):
-        cursor = None
-    if not isinstance(cursor, dict) or not isinstance(state["log"], bytes):
-        raise LogError(f"{checkpoint.location} holds a damaged loader state. Use another checkpoint.")
-    return SavedState(where, cursor, state["log"])
+    text, snapshot = state.get("cursor"), state["log"]
+    if isinstance(text, str) and isinstance(snapshot, bytes):
+        checksum = state_checksum(text, snapshot)
+        with suppress(ValueError, RecursionError):
+            if state.get("checksum", checksum) == checksum and isinstance(cursor := json.loads(text), dict):
+                return SavedState(where, cursor, snapshot)
+    raise LogError(f"{checkpoint.location} holds a damaged loader state. Use another checkpoint.")
+
+
+def state_checksum(cursor: str, snapshot: bytes) -> str:
+    return xxh3_64_hexdigest(snapshot, seed=xxh3_64_intdigest(cursor.encode(errors="replace")))
+
+
+class _Inert(list[Any]):
+    """Stands in for every class and function that torch does not trust, and only keeps their arguments."""
+
+    def __new__(cls, *arguments: Any) -> "_Inert":
+        made = super().__new__(cls)
+        made.extend(arguments)
+        return made
+
+    def __init__(self, *_: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        self.append(state)
 
 
 def _load(checkpoint: Folder) -> Any:
@@ -74,20 +93,19 @@ def _load(checkpoint: Folder) -> Any:
         opened = file.parent.open(file.name)
     try:
         with opened, warnings.catch_warnings(action="ignore"):
-            if not file.remote and zipfile.is_zipfile(opened):
-                return torch.load(file.path, weights_only=True, map_location="cpu", mmap=True)
+            is_zip = opened.read(2) == b"PK"
             opened.seek(0)
-            return torch.load(opened, weights_only=True, map_location="cpu")
+            # Hyperparameters often hold a Namespace, a Path or a NumPy number, none of which matters here.
+            untrusted = torch.serialization.get_unsafe_globals_in_checkpoint(opened) if is_zip else []
+            opened.seek(0)
+            mmap = is_zip and not file.remote
+            with torch.serialization.safe_globals([(_Inert, name) for name in untrusted]):
+                return torch.load(
+                    file.path if mmap else opened, weights_only=True, map_location="cpu", mmap=mmap
+                )
     except Exception as error:  # The unpickler raises whatever a damaged file happens to provoke.
-        raise LogError(f"Cannot read {file.location} as a checkpoint: {_cause(error)}") from error
-
-
-def _cause(error: Exception) -> str:
-    text = str(error)
-    if "GLOBAL " in text:
-        name = text.partition("GLOBAL ")[2].split()[0]
-        return (
-            f"it holds a {name}, and loading such objects could run code. Load it yourself if you trust it, "
-            "and save the loader's state to a file of its own."
-        )
-    return "it is damaged or still being written, or `torch.save` did not write it."
+        raise LogError(
+            f"Cannot read {file.location} as a checkpoint: it is damaged, or still being written, or "
+            "`torch.load(weights_only=True)` refuses it. If you trust it, load it yourself and save the "
+            "loader's state to a file of its own."
+        ) from error

@@ -107,7 +107,7 @@ _TYPES = {kind: get_type_hints(kind) for kind in (Position, Contents, SegmentHea
 def pack(magic: bytes, fields: _Fields, payload: Sequence[bytes] = ()) -> bytes:
     plain = {name: v._asdict() if type(v) in _TYPES else v for name, v in fields._asdict().items()}
     text = json.dumps(plain, separators=(",", ":")).encode()
-    parts = [_PREFIX.pack(magic, VERSION, len(text)), text, *payload]
+    parts: list[bytes] = [_PREFIX.pack(magic, VERSION, len(text)), text, *payload]
     checksum = xxh3_64()
     for part in parts:
         checksum.update(part)
@@ -213,11 +213,11 @@ def check_contents(contents: Contents, key: str | None, label: str) -> None:
     if (contents.encoding, contents.digest_bits) != (encoding_version(), DIGEST_BITS):
         raise LogError(
             f"{label} holds {contents.digest_bits}-bit digests of encoding {contents.encoding}, and this "
-            f"torch_dedup makes {DIGEST_BITS}-bit digests of encoding {encoding_version()}. Use the release of "
-            "torch_dedup that wrote it, or load only the weights and start a new log."
+            f"torch_dedup makes {DIGEST_BITS}-bit digests of encoding {encoding_version()}. Use the release "
+            "of torch_dedup that wrote it, or load only the weights and start a new log."
         )
     if key is not None and contents.key != key:
         raise LogError(
-            f"{label} was made with the key {contents.key}, and this run has the key {key}, so no record would "
-            "be recognised. Use the earlier key, or load only the weights and start a new log."
+            f"{label} was made with the key {contents.key}, and this run has the key {key}, so no record "
+            "would be recognised. Use the earlier key, or load only the weights and start a new log."
         )

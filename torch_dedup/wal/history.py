@@ -66,12 +66,16 @@ def open_history(path: StrPath, *, search: Sequence[StrPath] = ()) -> list[Log]:
 
     `search` names more folders that may hold a checkpoint's segments.
     """
+    return [log for _, log in named_logs(path, search)]
+
+
+def named_logs(path: StrPath, search: Sequence[StrPath]) -> list[tuple[str, Log]]:
     folder, is_checkpoint = resolve(path)
     if is_checkpoint:
-        return [open_state(folder, state, search) for state in saved_states(folder)]
+        return [(state.where, open_state(folder, state, search)) for state in saved_states(folder)]
     with reaching(path):
         segments = Segments(folder)
-    return [open_run(segments, run) for run in read_runs(segments)]
+    return [(run.name, open_run(segments, run)) for run in read_runs(segments)]
 
 
 def saved_states(checkpoint: Folder) -> list[SavedState]:

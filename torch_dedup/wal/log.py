@@ -274,18 +274,17 @@ class Log:
         """In a memory log, keeps of the passes before this one only each digest's first occurrence."""
         if self._writer is not None or self._closed or before_pass <= self._contents.compacted_before:
             return
-        history = list(self.read())
-        early = [block.digests for block in history if block.pass_index < before_pass]
-        if not early:
+        if self.count(before_pass) == self.count():
             return
-        is_first = np.zeros(sum(map(len, early)), bool)
-        is_first[np.unique(np.concatenate(early), return_index=True)[1]] = True
+        from torch_dedup.index import DigestSet
+
+        seen = DigestSet(inherit=False)
         compacted = Log(None, self.key)
-        for block in history:
+        for block in self.read():
             digests, steps = block.digests, block.steps
             if block.pass_index < before_pass:
-                keep, is_first = np.split(is_first, [len(digests)])
-                digests, steps = digests[keep], steps[keep]
+                is_first = seen.insert(digests)
+                digests, steps = digests[is_first], steps[is_first]
             if len(digests):
                 starts = np.flatnonzero(np.concatenate([[True], steps[1:] != steps[:-1]]))
                 sizes = np.diff(starts, append=len(steps))

@@ -77,9 +77,8 @@ def locate(
         except LogError as error:
             failure = failure or error
     raise failure or LogError(
-        f"The checkpoint needs the log segment {header.segment}, which is missing from "
-        f"{' and '.join(dict.fromkeys(tried))}. Put the log folder back, or beside the checkpoint as `dedup`, "
-        "or pass its new place as `wal_dir`."
+        f"The log segment {header.segment} is missing from {' and '.join(dict.fromkeys(tried))}. Put the "
+        "log folder back, or beside the checkpoint as `dedup`, or pass its new place as `wal_dir`."
     )
 
 
@@ -92,40 +91,46 @@ class Run(NamedTuple):
     parent: str | None
     start: Position
     end: Position
-    torn_bytes: int
 
 
 def group_runs(segments: Segments) -> dict[str, list[str]]:
     names = defaultdict(list)
-    for name in sorted(segments.sizes.keys() | segments.marked, key=lambda name: (len(name), name)):
+    for name in segments.names:
         names[run_of(name)].append(name)
-    return dict(sorted(names.items()))
-
-
-def read_run(segments: Segments, names: list[str], *, check_all: bool) -> Run | None:
-    """None for a run that died before it had written a header."""
-    if len(names) == 1 and segments.is_stillborn(names[0]):
-        return None
-    first, last = segments[names[0]].header, names[-1]
-    end = segments.intact_end(last, check_all=check_all)
-    return Run(
-        run_of(last), first.contents, names, first.parent, first.start, end, segments[last].end - end.offset
-    )
+    return names
 
 
 def read_runs(segments: Segments) -> list[Run]:
-    """Every run, parents before the runs that resumed them."""
+    """Every run that wrote a header, oldest first, and parents always before the runs that resumed them."""
+    runs = []
     with reaching(segments.folder.location):
-        runs = [read_run(segments, names, check_all=False) for names in group_runs(segments).values()]
-    return sorted(filter(None, runs), key=lambda run: (run.start.offset, run.end.offset, run.name))
+        groups = {
+            run: names for run, names in group_runs(segments).items() if not segments.is_stillborn(names[0])
+        }
+        resumed_at: dict[str, int] = defaultdict(int)
+        for header in [segments[name].header for names in groups.values() for name in names]:
+            if header.parent is not None:
+                parent = segments[header.parent].header.name
+                resumed_at[parent] = max(resumed_at[parent], header.start.offset)
+        for run, names in groups.items():
+            first, last = segments[names[0]].header, names[-1]
+            positions = segments.positions(last, resumed_at[last], check_all=False)
+            end = max(positions, default=segments[last].header.start)
+            runs.append(Run(run, first.contents, names, first.parent, first.start, end))
+    # Names begin with the time, but clocks differ, and a second can see several resumes.
+    began: dict[str, str] = {}
+    runs.sort(key=lambda run: (run.start.offset, run.end.offset))
+    for each in runs:
+        began[each.name] = max(each.name, began.get(run_of(each.parent or ""), ""))
+    return sorted(runs, key=lambda run: began[run.name])
 
 
 def only_end(segments: Segments) -> Run | None:
     """The run in which the folder's one history ends."""
-    runs = read_runs(segments)
-    # Two runs may have continued one, so long as at most one of them added anything.
-    starts = {run.start for run in runs if run.end != run.start}
-    ends = {run.end: run for run in runs if run.end != run.start and run.end not in starts}
+    # Several runs may have continued one, so long as only one of them added anything.
+    runs = [run for run in read_runs(segments) if run.end != run.start]
+    starts = {run.start for run in runs}
+    ends = {run.end: run for run in runs if run.end not in starts}
     if len(ends) > 1:
         raise LogError(
             f"{segments.folder.location} holds {len(ends)} histories, which end in the runs "

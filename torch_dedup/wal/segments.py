@@ -4,7 +4,7 @@ import math
 import re
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import BinaryIO, NamedTuple
@@ -12,6 +12,7 @@ from typing import BinaryIO, NamedTuple
 from torch_dedup.errors import LogError
 from torch_dedup.wal.format import (
     MARK_MAGIC,
+    MAX_FIELDS_BYTES,
     SEGMENT_MAGIC,
     Damage,
     Mark,
@@ -21,7 +22,7 @@ from torch_dedup.wal.format import (
     unpack,
 )
 from torch_dedup.wal.reader import Extent, damaged, read_frames
-from torch_dedup.wal.storage import Folder
+from torch_dedup.wal.storage import Folder, host_id
 
 SUFFIX = ".meta.dedup"
 MARK_SUFFIX = ".synced"
@@ -75,6 +76,10 @@ class Segments:
         self.sizes = {name: size for name, size in listing.items() if size is not None and is_segment(name)}
         marked = (n.removesuffix(MARK_SUFFIX) + SUFFIX for n in listing if n.endswith(MARK_SUFFIX))
         self.marked = set(filter(is_segment, marked))
+        # A mark without its segment shows that the segment is missing.
+        self.names = dict.fromkeys(
+            sorted(self.sizes.keys() | self.marked, key=lambda name: (len(name), name))
+        )
         self._read: dict[str, Segment] = {}
         self._fetched_runs: set[str] = set()
 
@@ -138,11 +143,12 @@ class Segments:
         try:
             self[name]
         except Damage:
-            # A power cut can leave zeros where the header should be.
-            data = self.folder.read(name, _USUAL_HEADER_BYTES)
+            # A power cut leaves a file short, or with zeros, which neither the magic nor JSON ever holds.
+            data = self.folder.read(name, MAX_FIELDS_BYTES)
             with suppress(Damage):
-                return self.sizes[name] < packed_size(SEGMENT_MAGIC, data)
-            return SEGMENT_MAGIC.startswith(data[:8].rstrip(b"\0")) and not any(data[16:32])
+                size = packed_size(SEGMENT_MAGIC, data)
+                return len(data) < size or 0 in data[16 : size - 8] or data[size - 1] == 0
+            return len(data) < 16 or 0 in data[:8]
         return False
 
     def synced(self, name: str) -> int:
@@ -151,14 +157,14 @@ class Segments:
         if header.sealed_at is not None:
             return header.sealed_at
         if name in self.marked:
-            # A mark is written after a sync and not synced itself, so it may be stale or torn, but never ahead.
+            # A mark follows a sync and is not synced itself, so it may be stale or torn, but never ahead.
             with suppress(Damage, FileNotFoundError):
                 data = self.folder.read(mark_name(name), _USUAL_HEADER_BYTES)
                 return unpack(MARK_MAGIC, Mark, data, self.folder.label(mark_name(name)))[0].synced
         return header.start.offset
 
-    def intact_end(self, name: str, *, at_least: int = 0, check_all: bool = False) -> Position:
-        """The end of the last whole frame. Only past the synced part may a segment be torn."""
+    def positions(self, name: str, at_least: int, *, check_all: bool) -> Iterator[Position]:
+        """The end of each whole frame. A segment may be torn only past its synced part, and `at_least`."""
         synced = max(self.synced(name), at_least)
         segment = self[name]
         if not self.folder.remote and segment.end < synced:
@@ -168,12 +174,21 @@ class Segments:
         if segment.end < synced:
             raise self._too_short(segment, synced)
         position = segment.header.start
-        trusted = read_frames(
-            [segment.extent(synced)], *position[:2], bodies_from_pass=0 if check_all else math.inf
-        )
-        for frame, _ in trusted:
-            position = position.after(frame)
+        bodies_from_pass = 0 if check_all else math.inf
+        for frame, _ in read_frames(
+            [segment.extent(synced)], *position[:2], bodies_from_pass=bodies_from_pass
+        ):
+            yield (position := position.after(frame))
         with suppress(Damage):
             for frame, _ in read_frames([segment.extent(segment.end)], *position[:2]):
-                position = position.after(frame)
-        return position
+                yield (position := position.after(frame))
+
+    def is_live(self, name: str) -> bool | None:
+        """Whether a run is writing this segment or has resumed from it; None where no lock can tell."""
+        if (in_use := self.folder.in_use(name)) is not False:
+            return in_use
+        # Some shared file systems show a lock only on the machine that took it.
+        with suppress(LogError):
+            if self[name].header.host == host_id():
+                return False
+        return None

@@ -44,6 +44,10 @@ class Folder:
         return Folder(os.path.dirname(self.url.rstrip("/")))
 
     @property
+    def has_parent(self) -> bool:
+        return "/" in self.path.strip("/") if self.remote else self.path != "/"
+
+    @property
     def name(self) -> str:
         return os.path.basename(self.path)
 
@@ -70,7 +74,9 @@ class Folder:
             with os.scandir(self.path) as entries:
                 for entry in entries:
                     with suppress(FileNotFoundError):
-                        sizes[entry.name] = None if entry.is_dir() else entry.stat().st_size
+                        # Pipes and devices count as empty, so that nobody waits on one.
+                        size = entry.stat().st_size
+                        sizes[entry.name] = None if entry.is_dir() else size * entry.is_file()
             return sizes
         return {}
 

@@ -153,8 +153,8 @@ class FileWriter(Writer):
             raise
         if os.fstat(descriptor).st_nlink == 0:
             raise LogError(
-                f"{self._path} was deleted while this run was writing it, so no checkpoint can point into it. "
-                "Resume from a checkpoint that `torch-dedup log verify` accepts."
+                f"{self._path} was deleted while this run was writing it, so no checkpoint can point into "
+                "it. Resume from a checkpoint that `torch-dedup log verify` accepts."
             )
         if self.segment != self._own.header.name:
             _sync_entries(self.folder.path)

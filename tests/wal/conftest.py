@@ -1,0 +1,20 @@
+import uuid
+
+import pytest
+
+from tests.wal.disk import Disk
+from torch_dedup.wal import writers
+
+
+@pytest.fixture
+def disk(tmp_path, monkeypatch):
+    (tmp_path / "disk").mkdir()
+    disk = Disk(tmp_path.resolve() / "disk")
+    monkeypatch.setattr(writers, "os", disk)
+    return disk
+
+
+@pytest.fixture(params=["memory", "disk", "object store"])
+def directory(request, tmp_path):
+    places = {"memory": None, "disk": tmp_path / "dedup", "object store": f"memory://{uuid.uuid4()}/dedup"}
+    return places[request.param]

@@ -1,0 +1,93 @@
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from tests.wal.helpers import KEY, resume, save, state
+from torch_dedup.errors import DigestError
+from torch_dedup.hashing import describe_key, digest_records, normalized_text
+from torch_dedup.wal import Log, find, find_text
+
+RECORDS = [{"id": n, "text": f"Line {n}", 'odd", name': n % 7} for n in range(10)]
+
+
+def trained_on(records, key, directory=None):
+    """Two records a step, in two passes."""
+    log = Log(directory, describe_key(key))
+    for step, start in enumerate([*range(0, len(records), 2)] * 2):
+        log.append(2 * step // len(records), step, digest_records(records[start : start + 2], key))
+    return log
+
+
+@pytest.mark.parametrize(
+    "key",
+    [None, "text", ["id", 'odd", name'], normalized_text("text"), normalized_text(unicode=False, case=False)],
+    ids=describe_key,
+)
+def test_records_are_digested_with_the_logs_key(tmp_path, key):
+    path = save(tmp_path / "a.ckpt", trained_on(RECORDS[:6], key))
+    asked = RECORDS[::-1] + RECORDS[2:3]
+    pq.write_table(pa.Table.from_pylist(asked), tmp_path / "asked.parquet")
+    for records in (asked, iter(asked), tmp_path / "asked.parquet"):
+        found = find(path, records)
+        assert found.step.tolist() == [-1, -1, -1, -1, 2, 2, 1, 1, 0, 0, 1]
+        assert found.pass_index.tolist() == [-1] * 4 + [0] * 7
+        assert np.array_equal(found.trained, found.step >= 0)
+
+
+def test_a_checkpoint_knows_only_what_came_before_it_and_a_folder_knows_every_fork(tmp_path):
+    log = trained_on(RECORDS[:2], "text", tmp_path / "dedup")
+    path = save(tmp_path / "a.ckpt", log)
+    with log, resume(log.snapshot(), tmp_path / "dedup") as fork:
+        log.append(2, 7, digest_records(RECORDS[2:3], "text"))
+        fork.append(2, 8, digest_records(RECORDS[3:4], "text"))
+    assert find(path, RECORDS[1:5]).step.tolist() == [0, -1, -1, -1]
+    found = find(tmp_path, RECORDS[1:5])
+    assert (found.step.tolist(), found.log.tolist()) == ([0, 7, 8, -1], [0, 0, 1, -1])
+
+
+def test_a_text_is_the_value_of_the_key_or_a_whole_record(tmp_path):
+    def steps(records, key, text):
+        return find_text(save(tmp_path / "a.pt", trained_on(records, key)), [text, "other"]).step.tolist()
+
+    assert steps(RECORDS, "text", "Line 4") == [2, -1]
+    assert steps(RECORDS, normalized_text("text"), " LINE  4") == [2, -1]
+    assert steps([(0, "a"), (1, "b")], 1, "b") == [0, -1]
+    assert steps(["a", "b"], None, "b") == steps([{"text": "a"}, {"text": "b"}], None, "b") == [0, -1]
+    with pytest.raises(DigestError, match="whole record"):
+        steps(RECORDS, ["id", "text"], "Line 4")
+
+
+def test_fields_may_have_other_names_but_not_another_form(tmp_path):
+    for key in ("text", normalized_text("text")):
+        path = save(tmp_path / "a.pt", trained_on(RECORDS, key))
+        assert find(path, [{"question": "Line 3"}], key="question").step.tolist() == [1]
+        with pytest.raises(DigestError, match="never match"):
+            find(path, RECORDS, key=["id", "text"])
+
+
+def first_word(record):
+    return record["text"].split()[0]
+
+
+def test_a_function_key_must_be_given_again(tmp_path):
+    path = save(tmp_path / "a.pt", trained_on(RECORDS, first_word))
+    with pytest.raises(DigestError, match=r"function first_word.*key=function"):
+        find(path, RECORDS)
+    with pytest.raises(DigestError, match="never match"):
+        find(path, RECORDS, key="text")
+    assert find(path, [{"text": "Line up"}, {"text": "No"}], key=first_word).trained.tolist() == [True, False]
+
+
+def test_a_loader_whose_key_does_not_fit_is_named(tmp_path):
+    loaders = {
+        "ids": trained_on(RECORDS, "id"),
+        "empty": Log(None, KEY),
+        "texts": trained_on(RECORDS, "text"),
+    }
+    torch.save({name: state(log) for name, log in loaders.items()}, tmp_path / "a.pt")
+    found = find(tmp_path / "a.pt", [{"text": "Line 9"}])
+    assert (found.logs[found.log[0]], found.step[0]) == ("texts", 4)
+    assert found.notes[0].startswith("Did not look in ids")
+    assert find(tmp_path / "a.pt", []).trained.tolist() == []
