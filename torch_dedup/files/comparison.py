@@ -1,0 +1,214 @@
+"""Reads as little as it takes to tell, for every two files, whether they are equal.
+
+Two files of one size are *suspects* until a signature that both have differs, or both have a proof. Each
+step gathers one kind of evidence, from the cheapest up, on those that are suspects still.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from itertools import groupby, product
+from typing import Any
+
+from torch_dedup.errors import SetupError
+from torch_dedup.files.catalogs.base import COLUMNS
+from torch_dedup.files.entry import Entry, FileError, encode
+from torch_dedup.files.inventory import ENTRY, Inventory, entry_of
+from torch_dedup.files.signatures import KINDS, PREFIX_BYTES, proof, signatures_of
+from torch_dedup.files.threads import map_ahead
+
+# Learns about some files, and gives each one's error.
+Step = Callable[[list[Entry]], Sequence[FileError | None]]
+
+_REMOTE = "location >= CAST('s3://' AS BLOB)"
+_PROFILE = " + ".join(f"{1 << bit} * ({kind} IS NOT NULL)" for bit, kind in enumerate(KINDS))
+# Below this size, fetching a prefix from an object that has a proof saves its twin too little.
+_LARGE_BYTES = 8 << 20
+_IN_STEP = 8  # Files open at once in one thread.
+_PAGE_ROWS = 2048
+_TASK_ROWS, _TASK_BYTES = 256, 32 << 20
+
+
+class Comparison:
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory, self._db, self._stores = inventory, inventory.db, inventory.stores
+        self._proof = proof(inventory.trust_crc64)
+
+    def run(self) -> None:
+        empty = "size = 0 AND sha256 IS NULL"
+        if self._db.execute(f"SELECT 1 FROM work WHERE {empty} LIMIT 1").fetchall():
+            self._db.execute(
+                f"UPDATE work SET sha256 = ?, crc64nvme = ?, unsaved = 1 WHERE {empty}",
+                (signatures_of([], ["sha256"])["sha256"], "0" * 16),
+            )
+        self._db.executescript(f"""
+            DROP TABLE IF EXISTS suspects;
+            CREATE TABLE suspects (id INTEGER PRIMARY KEY);
+            INSERT INTO suspects SELECT rowid FROM work WHERE size IN (
+                SELECT size FROM work GROUP BY size HAVING count(*) > 1 AND count({self._proof}) < count(*)
+            )
+        """)
+        self._narrow()
+        unproven = f"{self._proof} IS NULL"
+        self._gather(f"{_REMOTE} AND NOT probed", _each(self._stores.probe), probing=True)
+        worth = unproven if self._inventory.trust_crc64 else f"({unproven} OR size > {_LARGE_BYTES})"
+        for place in (f"NOT {_REMOTE}", _REMOTE):
+            self._gather(
+                f"{place} AND prefix IS NULL AND size > {PREFIX_BYTES} AND {worth}", _each(self._prefix)
+            )
+        # Local files go first, and in the algorithms that objects carry, which may spare a download.
+        counts = ", ".join(f"count({kind})" for kind in KINDS[:-1])
+        [carried] = self._db.execute(f"SELECT {counts} FROM work WHERE rowid IN suspects AND {_REMOTE}")
+        kinds = sorted({self._proof, *(kind for kind, count in zip(KINDS, carried, strict=False) if count)})
+        self._gather(f"NOT {_REMOTE} AND {unproven}", lambda entries: self._together(entries, kinds))
+        self._gather(
+            f"{_REMOTE} AND {unproven}", _each(lambda entry: self._stores.compute(entry, [self._proof]))
+        )
+        if self._inventory.trust_crc64:
+            # Files proven equal by SHA-256 must share one name for their content.
+            self._db.execute("""
+                UPDATE work SET crc64nvme = known.value, unsaved = 1 FROM (
+                    SELECT sha256, max(crc64nvme) AS value FROM work WHERE sha256 IS NOT NULL GROUP BY sha256
+                ) AS known WHERE work.sha256 = known.sha256 AND crc64nvme IS NULL AND known.value IS NOT NULL
+            """)
+
+    def _prefix(self, entry: Entry) -> None:
+        self._stores.compute(entry, ["prefix"])
+
+    def _together(self, entries: list[Entry], kinds: list[str]) -> list[FileError | None]:
+        errors: list[FileError | None] = []
+        for _, run in groupby(entries, lambda entry: (entry.size, entry.signatures.get("prefix"))):
+            alike = list(run)
+            for start in range(0, len(alike), _IN_STEP):
+                errors += self._stores.compute_together(alike[start : start + _IN_STEP], kinds)
+        return errors
+
+    def _narrow(self) -> None:
+        """Keeps the suspects that still have a partner. Files with the same kinds of signature are taken
+        together, so the cost does not grow with the number of pairs."""
+        self._db.executescript(f"""
+            CREATE TABLE facts AS SELECT rowid AS id, {_PROFILE} AS profile, size, {", ".join(KINDS)}
+            FROM work WHERE rowid IN suspects;
+            DELETE FROM suspects
+        """)
+        profiles = [profile for (profile,) in self._db.execute("SELECT DISTINCT profile FROM facts")]
+        for one, other in product(profiles, repeat=2):
+            common = [kind for bit, kind in enumerate(KINDS) if one & other & 1 << bit]
+            if self._proof in common or "sha256" in common:
+                continue
+            values = ", ".join(["size", *common])
+            twice = f"GROUP BY {values} HAVING count(*) > 1" if one == other else ""
+            self._db.execute(
+                f"""INSERT OR IGNORE INTO suspects SELECT id FROM facts WHERE profile = {one}
+                AND ({values}) IN (SELECT {values} FROM facts WHERE profile = {other} {twice})"""
+            )
+        self._db.execute("DROP TABLE facts")
+
+    def _gather(self, condition: str, step: Step, *, probing: bool = False) -> None:
+        # Other scans' files go first: if they are gone, ours need no reading.
+        for whose in ("NOT mine", "mine"):
+            wanted = f"{whose} AND {condition}"
+            self._db.executescript(f"""
+                DROP TABLE IF EXISTS queue;
+                CREATE TABLE queue AS SELECT rowid AS id FROM work WHERE rowid IN suspects AND {wanted}
+                ORDER BY size, prefix
+            """)
+            [(count,)] = self._db.execute("SELECT count(*) FROM queue")
+            if count:
+                self._work_off(count, wanted, step, probing)
+                self._narrow()
+
+    def _work_off(self, count: int, wanted: str, step: Step, probing: bool) -> None:
+        unreachable: list[FileError | None] = []
+
+        def perform(task: list[Any]) -> tuple[list[Any], list[Entry], Sequence[FileError | None]]:
+            entries = [entry_of(row[2:]) for row in task]
+            try:
+                return task, entries, unreachable * len(task) or step(entries)
+            except SetupError as error:
+                if task[0][1]:
+                    raise
+                # Another scan's bucket is out of reach. Do not wait for it again and again.
+                unreachable[:] = [FileError(str(error))]
+                return task, entries, unreachable * len(task)
+
+        remote = f"NOT {_REMOTE}" not in wanted
+        threads = 16 if remote else min(16, os.cpu_count() or 1)
+        tasks = self._tasks(count, wanted, remote)
+        learnt: list[tuple[int, Entry]] = []
+        unsaved_bytes = 0
+        try:
+            with closing(
+                map_ahead(perform, tasks, threads, ahead=4 * threads, stop=self._stores.stop)
+            ) as results:
+                for task, entries, errors in results:
+                    for row, entry, error in zip(task, entries, errors, strict=True):
+                        if error:
+                            self._inventory.drop(row[0], error)
+                        else:
+                            learnt.append((row[0], entry))
+                            unsaved_bytes += entry.size
+                    if len(learnt) >= (100 if remote else _PAGE_ROWS) or unsaved_bytes >= 1 << 30:
+                        self._record(learnt, probing)
+                        learnt, unsaved_bytes = [], 0
+        finally:
+            self._record(learnt, probing)
+
+    def _tasks(self, count: int, wanted: str, remote: bool) -> Iterator[list[Any]]:
+        """Workers on the same files start at different places, and take over each other's results."""
+        page_rows = 100 if remote else _PAGE_ROWS
+        starts = range(0, count, page_rows)
+        first = int.from_bytes(os.urandom(4)) % len(starts)
+        for start in (*starts[first:], *starts[:first]):
+            page = (
+                f"SELECT id, mine, {ENTRY} FROM queue CROSS JOIN work ON work.rowid = id "
+                f"WHERE queue.rowid > {start} AND queue.rowid <= {start + page_rows} AND {wanted}"
+            )
+            if self._inventory.catalog.may_have_changed(self._db):
+                self._adopt(self._db.execute(page).fetchall())
+            task: list[Any] = []
+            size = 0
+            for row in self._db.execute(page).fetchall():
+                full = len(task) >= _TASK_ROWS or (size >= _TASK_BYTES and row[3] != task[-1][3])
+                if task and (remote or full or (len(task) % _IN_STEP == 0 and size >= _TASK_BYTES)):
+                    yield task
+                    task, size = [], 0
+                task.append(row)
+                size += row[3]
+            if task:
+                yield task
+
+    def _adopt(self, rows: list[Any]) -> None:
+        ids = {row[2:5]: row[0] for row in rows}
+        merged = ", ".join(f"{kind} = coalesce({kind}, ?)" for kind in KINDS)
+        known = self._inventory.catalog.get([row[2] for row in rows])
+        self._db.executemany(
+            f"UPDATE work SET probed = max(probed, ?), {merged} WHERE rowid = ?",
+            [(*row[COLUMNS.index("probed") :], ids[row[:3]]) for row in known if row[:3] in ids],
+        )
+
+    def _record(self, learnt: list[tuple[int, Entry]], probing: bool) -> None:
+        if not learnt:
+            return
+        kinds = sorted({kind for _, entry in learnt for kind in entry.signatures})
+        changes = "".join(f"{kind} = coalesce(?, {kind}), " for kind in kinds)
+        self._db.execute("BEGIN")
+        self._db.executemany(
+            f"UPDATE work SET {changes} probed = probed OR {probing}, unsaved = 1 WHERE rowid = ?",
+            [(*map(entry.signatures.get, kinds), row) for row, entry in learnt],
+        )
+        self._db.execute("COMMIT")
+        # A local prefix is as quickly read again as saved twice.
+        if kinds != ["prefix"] or encode(learnt[0][1].location) >= b"s3://":
+            self._inventory.save(f"rowid IN ({','.join(str(row) for row, _ in learnt)})")
+
+
+def _each(learn: Callable[[Entry], None]) -> Step:
+    def attempt(entry: Entry) -> FileError | None:
+        try:
+            learn(entry)
+        except FileError as error:
+            return error
+        return None
+
+    return lambda entries: [attempt(entry) for entry in entries]
