@@ -65,7 +65,7 @@ def restore(digests: np.ndarray) -> int:
 
 def best_seconds(work: Callable[[np.ndarray], int], digests: np.ndarray, distinct: int) -> float:
     times = []
-    for _ in range(2):
+    while len(times) < 3 and sum(times) < 2:
         start = time.perf_counter()
         found = work(digests)
         times.append(time.perf_counter() - start)
@@ -74,20 +74,26 @@ def best_seconds(work: Callable[[np.ndarray], int], digests: np.ndarray, distinc
     return min(times)
 
 
-def against_peers(count: int, duplicates: float) -> Row:
+def against_peers(count: int, duplicates: float) -> list[Row]:
     digests, distinct = make_digests(count, duplicates), count - int(count * duplicates)
     contenders = {
         "ours": stage_and_commit,
         "pyarrow": lambda values: len(pa.array(values).unique()),
         "pandas": lambda values: len(pd.unique(values)),
         "Polars": lambda values: len(pl.Series(values).unique(maintain_order=True)),
+        "unordered": lambda values: len(pl.Series(values).unique()),
     }
     rates = {name: count / best_seconds(work, digests, distinct) / 1e6 for name, work in contenders.items()}
-    ours = rates.pop("ours")
+    ours, unordered = rates.pop("ours"), rates.pop("unordered")
     ratio = ours / max(rates.values())
     work = f"stage and commit {count / 1e6:g}M digests, {duplicates:.0%} duplicates, batches of {BATCH}"
     peers = ", ".join(f"{name} {rate:.1f}" for name, rate in rates.items())
-    return Row(work, f"{ours:.1f} M/s", peers, f"{ratio:.1f}x", "2x", ratio >= 2)
+    # Left unordered, Polars does another job: it cannot say which occurrence came first.
+    other_job = "the same, against distinct values in any order"
+    return [
+        Row(work, f"{ours:.1f} M/s", f"in order: {peers}", f"{ratio:.1f}x", "2x", ratio >= 2),
+        Row(other_job, f"{ours:.1f} M/s", f"Polars {unordered:.1f}", f"{ours / unordered:.1f}x"),
+    ]
 
 
 def growth(count: int) -> list[Row]:
@@ -137,7 +143,7 @@ def run(scale: float) -> list[Row]:
     restore(make_digests(BLOCK))  # Loads the kernels.
     # Memory comes first, before the peers leave freed pages with the allocator.
     grown = growth(int(200e6 * scale))
-    compared = [against_peers(int(30e6 * scale), duplicates) for duplicates in (0.2, 0.9)]
+    compared = [row for duplicates in (0.2, 0.9) for row in against_peers(int(30e6 * scale), duplicates)]
     return [*compared, *grown, *restoring(int(100e6 * scale)), *fixed_costs()]
 
 

@@ -17,7 +17,8 @@ REPORT = "import sums; print(sums.next_after(1), len(sums.next_after.stats.cache
 
 
 def run(folder, code, **variables):
-    (folder / "sums.py").write_text(SUMS)
+    if not (module := folder / "sums.py").exists():
+        module.write_text(SUMS)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     command = [sys.executable, "-B", "-c", code]
     done = subprocess.run(

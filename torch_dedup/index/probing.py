@@ -40,7 +40,7 @@ DONE, FULL, CROWDED = range(3)
 
 _AHEAD = 96
 _RING = 256
-# Random digests pass one or two full groups an insert, and the odds of a run of n fall as exp(-n / 8).
+# Random digests pass under four full groups an insert, and the odds of passing n fall as exp(-n / 15).
 _USUAL_STEPS = 8
 _CROWDED_STEPS = 512
 # Winning the GIL back from a busy thread takes milliseconds, so shorter walks keep it.
@@ -267,9 +267,12 @@ def walker(op: Op) -> Walk:
                 fetched += 1
                 if fetched < position + ahead:
                     continue
-                # A home that was asked for a while ago has arrived. If it is full, its neighbour is needed.
+                # A home that was asked for a while ago has arrived. If it is full, the probe will go on.
                 group = _load(ring + 8 * ((position + ahead // 3) & (_RING - 1)))
-                _prefetch(group + GROUP_BYTES * (_load_byte(group + COUNT_AT) == SLOTS))
+                if _load_byte(group + COUNT_AT) == SLOTS:
+                    _prefetch(group + GROUP_BYTES)
+                    _prefetch(group + 2 * GROUP_BYTES)
+                    _prefetch(group + 3 * GROUP_BYTES)
 
             here = np.uint64(position)
             digest = np.int64(digests[here])
