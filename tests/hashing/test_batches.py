@@ -62,11 +62,13 @@ def test_unions_hash_as_the_values_they_hold():
             assert_agrees(array, array.to_pylist())
 
 
-@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1), (0, 3, 2, 1)])
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 2, 0), (2, 1, 0)])
 @pytest.mark.parametrize("dtype", [np.uint8, np.int64, np.float32])
 def test_a_tensor_column_hashes_as_its_arrays(order, dtype):
-    tensors = (np.arange(5 * 24) * 3).astype(dtype).reshape(5, 2, 3, 4).transpose(order)
-    assert_agrees(pa.FixedShapeTensorArray.from_numpy_ndarray(tensors).slice(1), tensors[1:])
+    tensors = (np.arange(5 * 24) * 3).astype(dtype).reshape(5, 2, 3, 4)
+    kind = pa.fixed_shape_tensor(pa.from_numpy_dtype(dtype), (2, 3, 4), permutation=order)
+    array = pa.ExtensionArray.from_storage(kind, pa.FixedSizeListArray.from_arrays(tensors.ravel(), 24))
+    assert_agrees(array.slice(1), [tensor.transpose(order) for tensor in tensors[1:]])
 
 
 def test_tensors_of_varying_shape_hash_as_their_arrays():

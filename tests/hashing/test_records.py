@@ -55,6 +55,19 @@ def test_arrays_and_tensors_have_the_digests_of_their_values():
     assert_agrees(values)
     assert_agrees([{"x": value, "y": [value, value]} for value in values])
     assert_agrees([{"x": value, "y": 1} for value in values], ["x", "y"])
+    for value in values:
+        assert_agrees([value] * 3)
+        assert_agrees([{"x": value, "id": 1}, {"id": None, "x": value}])
+        assert_agrees([(value, "a"), (value, 2)], [1, 0])
+
+
+@pytest.mark.parametrize("make", [np.array, torch.tensor])
+def test_arrays_do_not_take_their_neighbours_type_or_shape(make):
+    assert_agrees([make([2**53 + 1]), make([1.0]), make([True])])
+    assert_agrees([make([1, 2]), make([300] * 3), make([2**40]), make([1])[:0]] * 100)
+    assert_agrees([make([[1, 2]]), make([[1, 2], [3, 400]]), make([[1, 2]])[:0]])
+    assert_agrees([make([[1, 2]]), make([[1], [2]]), make([1, 2])])
+    assert_agrees([{"a": make([1])}, {"a": make([1]), "b": 2}, {"b": make([1])}, "a"])
 
 
 def test_records_beyond_the_kernels_room_are_hashed_all_the_same():
@@ -75,6 +88,7 @@ def test_records_are_left_as_they_were():
     for key in (None, "text", ["text", "ids"]):
         assert len(digest_records(records, key)) == 1
     assert [(sys.getsizeof(value), sys.getrefcount(value)) for value in watched] == before
+    assert records[0]["tensor"].untyped_storage().resizable()
 
 
 @pytest.mark.parametrize("bad", [{"other": "a"}, defaultdict(str), "text", None, ["a"]])

@@ -14,7 +14,7 @@ from torch_dedup.hashing.frames import (
     Ints,
     join_fields,
     join_items,
-    pack_numbers,
+    pack_grids,
     running_total,
     steps,
 )
@@ -96,7 +96,9 @@ def _views(array: Any, tag: int) -> Frames:
     sizes = views[:, 0].astype(np.int64) * layout.valid_rows(array)
     addresses = steps(address_of(views) + 4, 16, len(array))[:-1]
     outside = np.flatnonzero(sizes > _INLINE_VIEW_SIZE)
-    data = np.array([(buffer.address, buffer.size) for buffer in array.buffers()[2:]], np.int64).reshape(-1, 2)
+    data = np.array([(buffer.address, buffer.size) for buffer in array.buffers()[2:]], np.int64).reshape(
+        -1, 2
+    )
     homes, starts = views[outside, 2], views[outside, 3]
     if sizes.min() < 0 or ((homes < 0) | (homes >= len(data)) | (starts < 0)).any():
         raise layout.damaged(array)
@@ -175,7 +177,9 @@ def _union(array: Any, depth: int) -> Frames:
     frames = Frames.nulls(len(array))
     for index, code in enumerate(array.type.type_codes):
         rows = np.flatnonzero(codes == code)
-        places = layout.slots(array, np.int32, 2)[rows].astype(np.int64) if array.type.mode == "dense" else rows
+        places = (
+            layout.slots(array, np.int32, 2)[rows].astype(np.int64) if array.type.mode == "dense" else rows
+        )
         frames.put(rows, _gather(array.field(index), places, depth))
     return frames
 
@@ -199,7 +203,7 @@ def _map(array: Any, depth: int) -> Frames:
 
 def _regular_numbers(items: Any, offsets: Ints) -> Frames | None:
     """The short way for token IDs and tensors: lists of numbers with no nulls and one inner shape."""
-    lengths, inner_shape = np.diff(offsets), []
+    inner_shape = []
     while isinstance(items.type, layout.LISTS) and len(items) and not items.null_count:
         items, inner_offsets = layout.list_items(items)
         size = int(inner_offsets[1])
@@ -209,12 +213,4 @@ def _regular_numbers(items: Any, offsets: Ints) -> Frames | None:
         offsets = offsets * size
     if not layout.is_number(items.type) or items.null_count:
         return None
-    numbers = layout.numbers(items)
-    if numbers.dtype == np.uint64 and numbers.max(initial=0) >= 2**63:
-        return None
-    rows = pack_numbers(numbers, offsets)
-    if inner_shape:
-        shapes = np.column_stack([lengths, np.tile(inner_shape, (len(lengths), 1))])
-        rows = join_fields(fmt.GRID, [Frames.of_rows(fmt.INT64S, shapes), rows])
-        rows.blank(lengths == 0, fmt.SEQUENCE)
-    return rows
+    return pack_grids(layout.numbers(items), offsets, inner_shape)

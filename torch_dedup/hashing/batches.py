@@ -1,13 +1,13 @@
 """Digests of Arrow rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torch_dedup.errors import DigestError
-from torch_dedup.hashing.keys import Key, key_fields
+from torch_dedup.hashing.keys import Field, Key, key_fields
 from torch_dedup.hashing.records import digest_records
 
 # Rows are encoded a slice at a time, so that the intermediate arrays stay small and in the cache.
@@ -21,12 +21,14 @@ def digest_batch(arrow_data: Any, key: Key = None) -> NDArray[np.uint64]:
     A key function is called with each row as Python values, unless it has a method `arrow`. That takes a
     record batch or an array, and returns Arrow data that holds the function's result for each row.
     """
-    key_fields(key)
-    parts = [_digest_rows(rows, key) for rows in _slices(arrow_data)]
+    fields = key_fields(key)
+    parts: list[NDArray[np.uint64]] = []
+    for chunk in _chunks(arrow_data):
+        parts += _through_function(chunk, key) if callable(key) else _through_kernels(chunk, fields)
     return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.uint64), *parts])
 
 
-def _slices(data: Any) -> Iterator[Any]:
+def _chunks(data: Any) -> list[Any]:
     import pyarrow as pa
 
     if not isinstance(data, pa.RecordBatch | pa.Table | pa.Array | pa.ChunkedArray) or not data.is_cpu:
@@ -35,42 +37,48 @@ def _slices(data: Any) -> Iterator[Any]:
             f"{type(data).__name__}. For a Python record, use digest."
         )
     chunks = data.to_batches() if isinstance(data, pa.Table) else getattr(data, "chunks", [data])
-    for chunk in chunks:
-        step = _SLICE_ROWS
-        if chunk.get_total_buffer_size() > _SLICE_BYTES:
-            step = min(step, max(16, _SLICE_BYTES * len(chunk) // _size(chunk)))
-        for start in range(0, len(chunk), step):
-            yield chunk.slice(start, step)
+    return [chunk for chunk in chunks if len(chunk)]
 
 
-def _size(chunk: Any) -> int:
+def _slices(count: int, copied: Sequence[Any]) -> Iterator[slice]:
+    step = _SLICE_ROWS
+    if sum(data.get_total_buffer_size() for data in copied) > _SLICE_BYTES:
+        step = min(step, max(16, _SLICE_BYTES * count // sum(map(_size, copied))))
+    return (slice(start, start + step) for start in range(0, count, step))
+
+
+def _size(data: Any) -> int:
     try:
-        return max(int(chunk.nbytes), 1)
+        return max(int(data.nbytes), 1)
     except (TypeError, NotImplementedError):  # pyarrow cannot size a slice of every type.
-        return int(chunk.get_total_buffer_size())
+        return max(int(data.get_total_buffer_size()), 1)
 
 
-def _digest_rows(rows: Any, key: Key) -> NDArray[np.uint64]:
-    if callable(key):
-        if not hasattr(key, "arrow"):
-            return digest_records(rows.to_pylist(), key)
-        digests = digest_batch(key.arrow(rows))
+def _through_function(chunk: Any, key: Any) -> Iterator[NDArray[np.uint64]]:
+    for part in _slices(len(chunk), [chunk]):
+        rows = chunk[part]
+        digests = (
+            digest_batch(key.arrow(rows)) if hasattr(key, "arrow") else digest_records(rows.to_pylist(), key)
+        )
         if len(digests) != len(rows):
             raise DigestError(f"key.arrow must keep every row, but made {len(digests)} of {len(rows)}.")
-        return digests
+        yield digests
 
-    # These load Numba, which a process that only sees Python records may never need.
+
+def _through_kernels(chunk: Any, fields: tuple[Field, ...] | None) -> Iterator[NDArray[np.uint64]]:
+    # Imported late: a process that only sees Python records may never need Arrow or Numba.
     import pyarrow as pa
 
     from torch_dedup.hashing.arrow_layout import pick_column
-    from torch_dedup.hashing.arrow_values import encode_array
+    from torch_dedup.hashing.arrow_values import BINARY_TYPES, TEXT_TYPES, encode_array
     from torch_dedup.hashing.frames import hash_fields, hash_values
 
-    if fields := key_fields(key):
-        columns = [encode_array(pick_column(rows, field)) for field in fields]
-        return hash_fields(columns) if len(columns) > 1 else hash_values(columns[0])
-    if not isinstance(rows, pa.RecordBatch):
-        return hash_values(encode_array(rows))
-    if not rows.num_columns:
-        return digest_records([{}]).repeat(len(rows))
-    return hash_fields([encode_array(column, 1) for column in rows.columns], rows.schema.names)
+    columns, names = [pick_column(chunk, field) for field in fields] if fields else [chunk], None
+    if not fields and isinstance(chunk, pa.RecordBatch):
+        columns, names = chunk.columns, chunk.schema.names
+    if not columns:
+        yield digest_records([{}]).repeat(len(chunk))
+        return
+    for part in _slices(len(chunk), [c for c in columns if c.type not in TEXT_TYPES + BINARY_TYPES]):
+        frames = [encode_array(column[part], 1 if names else 0) for column in columns]
+        yield hash_fields(frames, names) if names or len(frames) > 1 else hash_values(frames[0])

@@ -1,5 +1,6 @@
 """Columns of encoded values that point at their payloads, and the ways to combine and hash them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -43,6 +44,12 @@ class Frames:
         """The bytes of each of an array's rows."""
         array = np.ascontiguousarray(array)
         return cls.between(tag, steps(address_of(array), array[:1].nbytes, len(array)), array)
+
+    @classmethod
+    def of_payloads(cls, tag: int, payloads: list[bytes]) -> "Frames":
+        data = np.frombuffer(b"".join(payloads), np.uint8)
+        sizes = np.fromiter(map(len, payloads), np.int64, len(payloads))
+        return cls.between(tag, running_total(sizes, address_of(data)), data)
 
     def take(self, rows: NDArray[Any]) -> "Frames":
         return Frames(self.tags[rows], self.addresses[rows], self.sizes[rows], list(self.owners))
@@ -105,12 +112,24 @@ def _join(fields: Sequence[Frames], names: Sequence[str] | None, xxh3: int) -> t
     return results, memory
 
 
-def pack_numbers(numbers: NDArray[Any], offsets: Ints) -> Frames:
-    """Sequences of booleans, floats, or integers that fit 64 signed bits."""
+def pack_grids(numbers: NDArray[Any], offsets: Ints, inner_shape: Sequence[int]) -> Frames | None:
+    """Rows of numbers that share a shape past the first axis. None if an integer is too wide to pack."""
+    if numbers.dtype == np.uint64 and numbers.max(initial=0) >= 2**63:
+        return None
+    rows = _pack_numbers(numbers, offsets)
+    if inner_shape:
+        lengths = np.diff(offsets) // math.prod(inner_shape)
+        shapes = np.column_stack([lengths, np.tile(inner_shape, (len(lengths), 1))])
+        rows = join_fields(fmt.GRID, [Frames.of_rows(fmt.INT64S, shapes), rows])
+        rows.blank(lengths == 0, fmt.SEQUENCE)
+    return rows
+
+
+def _pack_numbers(numbers: NDArray[Any], offsets: Ints) -> Frames:
     if numbers.dtype.kind == "f":
         tag, numbers = fmt.FLOATS, canonical_floats(numbers)
     elif numbers.dtype.kind == "b":
-        tag = fmt.BOOLS
+        tag, numbers = fmt.BOOLS, numbers.view(np.uint8) != 0
     elif numbers.dtype == np.uint8:
         tag = fmt.UINT8S
     elif np.can_cast(numbers.dtype, np.int32):

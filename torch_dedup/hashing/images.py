@@ -30,12 +30,11 @@ def encode_image(image: Any) -> Encoded:
 
 def _readable_frames(image: Any) -> int:
     try:
-        if getattr(image, "n_frames", 1) == 1:
-            return 1
-        # Seeking in a closed file fails halfway and spoils the image, so ask first.
-        return 1 if (image.fp or image._fp).closed else int(image.n_frames)
-    except (AttributeError, ValueError):
-        return 1  # Closed or unpickled: the loaded frame is all there is.
+        # Counting frames seeks. In a closed file that fails halfway and spoils the image, so ask first.
+        closed = getattr(getattr(image, "_fp", None), "closed", False)
+        return 1 if closed else int(getattr(image, "n_frames", 1))
+    except ValueError:
+        return 1  # Closed: the loaded frame is all there is.
 
 
 def _still(image: Any) -> bytes:

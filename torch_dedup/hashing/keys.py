@@ -22,6 +22,10 @@ def key_fields(key: object) -> tuple[Field, ...] | None:
     """The fields that a key lists, or None for a function or the whole record."""
     if type(key) is str:
         return (key,)
+    if getattr(key, "__qualname__", None) == "normalized_text" and key.__module__.startswith("torch_dedup."):
+        raise DigestError(
+            'normalized_text makes a key: pass key=normalized_text() or normalized_text("text").'
+        )
     if key is None or callable(key):
         return None
     if isinstance(key, str | Integral):

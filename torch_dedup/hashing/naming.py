@@ -61,7 +61,8 @@ def _describe_callable(function: Any, depth: int) -> str:
         arguments = _describe_arguments(function.args, function.keywords, depth)
         return f"{_describe_value(function.func, depth + 1)}({arguments})"
     if isinstance(function, _GETTERS):
-        maker, args = function.__reduce__()[:2]
+        reduced: Any = function.__reduce__()
+        maker, args = reduced[:2]
         return f"{_describe_value(maker, depth + 1)}({_describe_arguments(args, {}, depth)})"
     if isinstance(function, NormalizedText):
         return describe_key(function)

@@ -65,6 +65,17 @@ def _copy(typing_context: Any, target: Any, source: Any, size: Any) -> Any:
     return types.void(types.int64, types.int64, types.int64), generate
 
 
+def _prefetch(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        i32 = ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, i32, i32, i32])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        # For reading, into every level of the data cache.
+        builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), i32(0), i32(3), i32(1)])
+
+    return types.void(types.int64), generate
+
+
 def _word(typing_context: Any, table: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load(builder.gep(builder.inttoptr(args[0], _WORD.as_pointer()), [args[1]]))
@@ -87,6 +98,7 @@ store_8, store_32, store_64 = _storer(8), _storer(32), _storer(64)
 call, call_int = _caller(_WORD), _caller(ir.IntType(32))
 call_double, call_void = _caller(ir.DoubleType()), _caller(ir.VoidType())
 copy: Any = intrinsic(_copy)
+prefetch: Any = intrinsic(_prefetch)
 word: Any = intrinsic(_word)
 # Returns where the payload goes.
 put_header: Any = intrinsic(_put_header)
@@ -122,9 +134,14 @@ def scratch(size: int) -> NDArray[np.uint8]:
     return memory[-address_of(memory) % 64 :]
 
 
-@ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint64)
-def xxh3_through_python(address: int | None, size: int, seed: int) -> int:
+def _xxh3(address: int | None, size: int, seed: int) -> int:
     return xxhash.xxh3_64_intdigest(memoryview((ctypes.c_char * size).from_address(address or 1)), seed)
+
+
+# For wheels of xxhash that export no C functions.
+xxh3_through_python = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint64)(
+    _xxh3
+)
 
 
 def _find_xxh3() -> int:

@@ -24,7 +24,9 @@ def canonical_floats(array: NDArray[Any]) -> NDArray[np.float64]:
     """A copy in doubles that has one zero and one NaN."""
     with np.errstate(invalid="ignore"):  # A signalling NaN warns.
         doubles: NDArray[np.float64] = np.add(array, 0.0, dtype=np.float64, order="C")
-    doubles[np.isnan(doubles)] = _NAN
+    nans = np.isnan(array)
+    if nans.any():
+        doubles[nans] = _NAN
     return doubles
 
 

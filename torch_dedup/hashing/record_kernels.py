@@ -1,8 +1,8 @@
 """Hashes lists of plain Python records in compiled loops, through CPython's C API.
 
 The loops hold the GIL, borrow their references and accept only exact built-in types. A record that holds
-anything else is left to `values.encode`. Strings are never asked for their cached UTF-8 unless they are ASCII,
-where it is the string itself: for others, CPython would attach a copy to the user's object for good.
+anything else is left to `values.encode`. Only ASCII strings are asked for their cached UTF-8, which is the
+string itself: to any other, CPython would attach a copy for good.
 """
 
 import ctypes
@@ -27,6 +27,7 @@ from torch_dedup.hashing.native import (
     load_i64,
     load_u8,
     narrow_int64s,
+    prefetch,
     put_header,
     store_8,
     store_64,
@@ -64,6 +65,7 @@ _STACK = 1 << 16
 _ROOM = 1 << 20
 _MAX_ENTRIES = 256  # Entries are sorted by insertion.
 _MAX_DEPTH = 32
+_BLOCK = 32
 # Not literals, for which Numba would compile a callee again.
 _ALONE: Any = np.int64(-1)
 _ONE: Any = np.int64(1)
@@ -84,11 +86,18 @@ def hash_rows(
     rows: list[Any], fields: tuple[Field, ...] | None, text: bool
 ) -> tuple[NDArray[np.uint64], list[int]]:
     """The digests, and the rows that have none yet. With `text`, only text and bytes values are hashed."""
-    picks = [(id(field), field if type(field) is int and abs(field) < 2**62 else 2**62) for field in fields or ()]
+    picks = [
+        (id(field), field if type(field) is int and abs(field) < 2**62 else 2**62) for field in fields or ()
+    ]
     digests, done = np.empty(len(rows), np.int64), np.zeros(len(rows), np.uint8)
     memory = native.scratch(_CELLS if text else _CELLS + _STACK + 2 * _ROOM)
     (_hash_texts if text else _hash_records)(
-        address_of(_API), id(rows), np.array(picks, np.int64).reshape(-1, 2), address_of(memory), digests, done
+        address_of(_API),
+        id(rows),
+        np.array(picks, np.int64).reshape(-1, 2),
+        address_of(memory),
+        digests,
+        done,
     )
     return digests.view(np.uint64), np.flatnonzero(done == 0).tolist()
 
@@ -109,7 +118,7 @@ def _pick(api: int, record: int, field: int, index: int) -> int:
 
 @kernel(nogil=False)
 def _string(api: int, value: int, cell: int) -> tuple[int, int, int]:
-    """The address and size of a text's or bytes' payload, and a reference to release. Else the address is 0."""
+    """A text's or bytes' address (else 0), its size, and any reference that the caller must release."""
     kind, owned = load_i64(value + _TYPE_OFFSET), 0
     if kind == word(api, _STR):
         answer = call(word(api, _IS_ASCII), (value, 0))
@@ -128,16 +137,27 @@ def _string(api: int, value: int, cell: int) -> tuple[int, int, int]:
 
 @kernel(nogil=False)
 def _hash_texts(api: int, rows: int, picks: Array, memory: int, digests: Array, done: Array) -> None:
-    for row in range(len(digests)):
-        value = call(word(api, _LIST_ITEM), (rows, row))
-        if len(picks):
-            value = _pick(api, value, picks[0, 0], picks[0, 1])
-        if value:
-            address, size, owned = _string(api, value, memory)
-            if address:
-                digests[row], done[row] = call(word(api, _XXH3), (address, size, 0)), 1
-            if owned:
-                call_void(word(api, _RELEASE), (owned,))
+    # A block at a time and a step at a time, so that the records' cache misses overlap.
+    for first in range(0, len(digests), _BLOCK):
+        stop = min(first + _BLOCK, len(digests))
+        for row in range(first, stop):
+            digests[row] = call(word(api, _LIST_ITEM), (rows, row))
+            prefetch(digests[row])
+        for row in range(first, stop):
+            if len(picks):
+                digests[row] = _pick(api, digests[row], picks[0, 0], picks[0, 1])
+            for line in range(0, 192, 64):
+                prefetch(digests[row] + line)
+        for row in range(first, stop):
+            if digests[row]:
+                address, size, owned = _string(api, digests[row], memory)
+                if size > 192 and row + 1 < stop:
+                    for line in range(192, min(size, 4096), 64):
+                        prefetch(digests[row + 1] + line)
+                if address:
+                    digests[row], done[row] = call(word(api, _XXH3), (address, size, 0)), 1
+                if owned:
+                    call_void(word(api, _RELEASE), (owned,))
 
 
 @kernel(nogil=False)

@@ -13,33 +13,37 @@ from xxhash import xxh3_64_intdigest
 from torch_dedup.hashing import format as fmt
 from torch_dedup.hashing.format import frame
 from torch_dedup.hashing.keys import Field, Key, key_fields, pick
+from torch_dedup.hashing.normalize import NormalizedText
 from torch_dedup.hashing.values import encode
 
-# The kernels are several times faster, but cost a moment to load and seconds to compile. So a process turns to
-# them only once it has spent about as long without them as loading them takes.
+# The kernels are several times faster, but cost a moment to load and seconds to compile. So a process
+# turns to them only once it has spent about as long without them as loading them takes.
 _PATIENCE_SECONDS = 0.25
 _PATIENCE_WITH_NUMBA_SECONDS = 0.01
-_MIN_KERNEL_ROWS = 16
+_MIN_KERNEL_ROWS = 32
+_ARRAY_BLOCK_ROWS = 256
+_TEXT_BLOCK_CHARACTERS = 1 << 20
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None), list, tuple, dict})
 _interpreted_seconds = 0.0
 
 
 def digest(record: Any, key: Key = None) -> int:
     """The 64-bit digest of a record, or of the part of it that `key` selects."""
-    return _digest(key(record) if callable(key) else record, key_fields(key))
+    fields = key_fields(key)
+    return _digest(key(record) if callable(key) else record, fields)
 
 
 def digest_records(records: Sequence[Any], key: Key = None) -> NDArray[np.uint64]:
     """`digest` of each record, much faster than one by one."""
-    fields = key_fields(key)
-    rows = list(map(key, records)) if callable(key) else records if type(records) is list else list(records)
-    if len(rows) < _MIN_KERNEL_ROWS:
-        return _interpreted(rows, fields)
-    if _kernels_pay():
-        return _compiled(rows, fields)
     global _interpreted_seconds
+    fields = key_fields(key)
+    rows = records if type(records) is list else list(records)
+    if callable(key) and not isinstance(key, NormalizedText):
+        rows, key = list(map(key, rows)), None
+    if len(rows) >= _MIN_KERNEL_ROWS and _kernels_pay():
+        return _normalized(rows, key) if isinstance(key, NormalizedText) else _compiled(rows, fields)
     started = time.thread_time()
-    digests = _interpreted(rows, fields)
+    digests = _interpreted(list(map(key, rows)) if callable(key) else rows, fields)
     _interpreted_seconds += time.thread_time() - started
     return digests
 
@@ -72,15 +76,44 @@ def _interpreted(rows: list[Any], fields: tuple[Field, ...] | None) -> NDArray[n
 
 
 def _compiled(rows: list[Any], fields: tuple[Field, ...] | None) -> NDArray[np.uint64]:
+    # The first record only chooses the way. Every way gives the same digests.
+    first = rows[0]
+    values = [pick(first, field) for field in fields] if fields else [first]
+    kinds = set(map(type, first.values() if not fields and type(first) is dict else values))
+    if np.ndarray in kinds or getattr(sys.modules.get("torch"), "Tensor", None) in kinds:
+        from torch_dedup.hashing.record_columns import hash_array_records
+
+        parts = [(block, hash_array_records(block, fields)) for block in _blocks(rows, _ARRAY_BLOCK_ROWS)]
+        return np.concatenate(
+            [_interpreted(block, fields) if part is None else part for block, part in parts]
+        )
+    if not kinds <= _PLAIN:
+        return _interpreted(rows, fields)
+
     from torch_dedup.hashing.record_kernels import hash_rows
 
-    # The first record only chooses a kernel. Any choice gives the same digests.
-    values = [pick(rows[0], field) for field in fields] if fields else rows[:1]
-    if not all(type(value) in _PLAIN for value in values):
-        return _interpreted(rows, fields)
-    if fields and type(rows[0]) not in _PLAIN:
+    if fields and type(first) not in _PLAIN:
         rows = [{field: pick(row, field) for field in fields} for row in rows]
     digests, left = hash_rows(rows, fields, text=len(values) == 1 and type(values[0]) in (str, bytes))
     if left:
         digests[left] = _interpreted([rows[row] for row in left], fields)
     return digests
+
+
+def _normalized(rows: list[Any], key: NormalizedText) -> NDArray[np.uint64]:
+    texts = rows if key.fields is None else [pick(row, key.fields[0]) for row in rows]
+    if len(key.fields or ()) > 1 or set(map(type, texts)) != {str}:
+        return _compiled(list(map(key, rows)), None)
+
+    from torch_dedup.hashing.frames import Frames, hash_values
+    from torch_dedup.hashing.text_kernels import normalize_texts
+
+    parts = []
+    for block in _blocks(texts, 1 + _TEXT_BLOCK_CHARACTERS * len(texts) // (1 + sum(map(len, texts)))):
+        encoded = Frames.of_payloads(fmt.TEXT, [text.encode("utf-8", "surrogatepass") for text in block])
+        parts.append(hash_values(normalize_texts(encoded, key)))
+    return np.concatenate(parts)
+
+
+def _blocks(rows: list[Any], size: int) -> list[list[Any]]:
+    return [rows[start : start + size] for start in range(0, len(rows), size)]

@@ -26,7 +26,7 @@ _header = fmt.HEADER.pack
 
 def encode(value: Any, depth: int = 0) -> Encoded:
     """`depth` is the number of containers around `value`."""
-    kind = type(value)
+    kind: type = type(value)
     if kind is str:
         return _text(value)
     if kind is int:
@@ -115,7 +115,8 @@ def _memoryview(value: memoryview, depth: int) -> Encoded:
 
 def _tensor(value: Any, depth: int) -> Encoded:
     try:
-        return _array(value.numpy(force=True), depth)
+        # A copy, because `numpy` would leave the user's tensor unable to resize.
+        return _array(value.clone().numpy(force=True), depth)
     except (TypeError, RuntimeError):
         pass  # NumPy has no such layout or type.
     if value.is_nested:
@@ -124,7 +125,7 @@ def _tensor(value: Any, depth: int) -> Encoded:
         dense = value.dequantize() if value.is_quantized else value.detach().to_dense()
         if dense.is_floating_point() or dense.is_complex():
             dense = dense.cpu().cdouble() if dense.is_complex() else dense.cpu().double()
-        array = dense.numpy(force=True)
+        array = dense.clone().numpy(force=True)
     except (TypeError, RuntimeError) as error:
         raise no_encoding(f"A {value.dtype} tensor on device '{value.device}'") from error
     return _array(array, depth)
@@ -138,11 +139,11 @@ def _null(value: Any, depth: int) -> Encoded:
     return fmt.NULL, b""
 
 
-# The first match wins: an IntEnum is an int too, a bool an int, a timedelta64 an integer, a datetime a date.
+# The first match wins: a bool is an int too, a timedelta64 an integer, a datetime a date.
 _ENCODERS: list[tuple[type | tuple[type, ...], _Encoder]] = [
     (type(None), _null),
-    (Enum, lambda value, depth: encode(value.value, depth)),
     (str, _flat(_text)),
+    (Enum, lambda value, depth: encode(value.value, depth)),
     ((bytes, bytearray), lambda value, depth: (fmt.BYTES, bytes(value))),
     (memoryview, _memoryview),
     ((bool, np.bool_), lambda value, depth: (fmt.BOOL, b"\1" if value else b"\0")),
