@@ -1,6 +1,8 @@
 import os
 import random
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -247,3 +249,27 @@ def test_a_power_cut_keeps_all_that_was_synced(disk, tmp_path, monkeypatch, seed
                 assert snapshot is None or entries(resume(snapshot, after / "new/run/dedup")) == synced
                 found = entries(Log.reopen(after / "new/run/dedup", KEY))
             assert found == written[: max(len(found), len(synced))]
+
+
+_COMMITTING = """
+import sys
+import numpy as np
+from torch_dedup.wal import Log
+log = Log.reopen(sys.argv[1], sys.argv[2])
+for step in range(log.count() // 1000, 10**9):
+    log.append(0, step, np.full(1000, step, np.uint64))
+    log.sync()
+    print(step, flush=True)
+"""
+
+
+def test_every_synced_step_outlives_repeated_kills(tmp_path):
+    for steps in (1, 7, 30):
+        command = [sys.executable, "-c", _COMMITTING, str(tmp_path), KEY]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+            for _ in range(steps):
+                synced = int(process.stdout.readline())
+            process.kill()
+        with Log.reopen(tmp_path, KEY) as log:
+            digests = np.concatenate([block.digests for block in log.read()])
+        assert np.array_equal(digests, np.arange(max(len(digests) // 1000, synced + 1)).repeat(1000))

@@ -1,25 +1,38 @@
 """The `torch-dedup` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
-from torch_dedup.cli import files
+from torch_dedup.cli import copy, files, log, scan
 from torch_dedup.errors import DedupError
+from torch_dedup.printing import printable
 
 # Each has `register(subcommands)`, which sets `run` on its parsers, and imports what is heavy only in `run`.
-_COMMANDS = (files,)
+_COMMANDS = (scan, copy, log, files)
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {printable(message)} (see --help)\n")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="torch-dedup", description="Find duplicates, and ask what a checkpoint was trained on."
     )
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in _COMMANDS:
         command.register(subcommands)
+    if not (sys.argv[1:] if argv is None else argv):
+        parser.print_help(sys.stderr)
+        return 2
     arguments = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # The data may have letters that the locale lacks.
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
@@ -28,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (DedupError, OSError) as error:
-        print(f"torch-dedup: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        print(f"torch-dedup: {printable(' '.join(str(error).splitlines()))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("torch-dedup: interrupted", file=sys.stderr)

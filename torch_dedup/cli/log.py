@@ -1,0 +1,296 @@
+"""`torch-dedup log`: what a checkpoint was trained on, and the upkeep of a log folder."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from torch_dedup.errors import DedupError, SourceError
+
+if TYPE_CHECKING:
+    from torch_dedup.wal.audit import PassInfo, Progress
+    from torch_dedup.wal.lookup import Found
+
+_PREVIEW_CHARACTERS = 60
+_SHOWN_PASSES = 12
+
+
+def register(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    about = "ask what a checkpoint was trained on; check or prune its log"
+    parser = subcommands.add_parser("log", help=about, description=f"{about.capitalize()}.")
+    actions = parser.add_subparsers(required=True, metavar="ACTION")
+
+    def add(
+        name: str, run: Callable[[argparse.Namespace], int], about: str, more: str
+    ) -> argparse.ArgumentParser:
+        action = actions.add_parser(name, help=about, description=f"{about.capitalize()}. {more}")
+        action.add_argument(
+            "path", metavar="PATH", help="a checkpoint, a log folder or a run folder; may be a URL"
+        )
+        action.add_argument("--json", action="store_true", help="print one JSON object")
+        if name != "prune":
+            about = "another place where a checkpoint's log may be"
+            action.add_argument("--wal-dir", action="append", default=[], metavar="FOLDER", help=about)
+        action.set_defaults(run=partial(_run, run))
+        return action
+
+    add("info", _info, "show the runs, forks, passes and counts", "")
+    add("verify", _verify, "check every frame", "Exits with 1 if anything is damaged or missing.")
+
+    find = add("find", _find, "tell whether records were trained on, and when", "Exits with 1 if none was.")
+    what = find.add_mutually_exclusive_group(required=True)
+    what.add_argument("--text", action="append", help="a value of the key's field; may be repeated")
+    what.add_argument(
+        "--record", action="append", type=_record, metavar="JSON", help="a record; may be repeated"
+    )
+    what.add_argument("--file", metavar="PATH", help="a file, folder or glob of records")
+    find.add_argument(
+        "--key", action="append", metavar="COLUMN", help="the key's columns, if named otherwise here"
+    )
+    find.add_argument(
+        "--limit", type=_count, metavar="N", help="list N matches (default: 20; all with --json)"
+    )
+
+    more = "Every checkpoint at or below the log folder's parent is kept. Removes nothing without --delete."
+    prune = add("prune", _prune, "remove the segments that no checkpoint or live run needs", more)
+    prune.add_argument("--delete", action="store_true", help="really remove them")
+    prune.add_argument(
+        "--keep", action="append", default=[], metavar="PATH", help="more checkpoints, or their folder"
+    )
+    about = "files or folders that need not stay resumable"
+    prune.add_argument("--ignore", action="append", default=[], metavar="PATTERN", help=about)
+    about = "on an object store or another machine, a run is live until it is idle this long (default: 7)"
+    prune.add_argument("--idle-days", type=float, default=7.0, metavar="DAYS", help=about)
+
+
+def _run(action: Callable[[argparse.Namespace], int], arguments: argparse.Namespace) -> int:
+    try:
+        return action(arguments)
+    except DedupError as error:  # It may quote a checkpoint or a record.
+        raise DedupError(_escape(str(error))) from error
+
+
+def _record(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"not JSON ({error}); for plain text use --text") from None
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError("give a whole number, 0 or more")
+    return int(text)
+
+
+def _info(arguments: argparse.Namespace) -> int:
+    from torch_dedup.wal import info
+
+    with _progress("digests") as progress:
+        found = info(arguments.path, search=arguments.wal_dir, progress=progress)
+    if arguments.json:
+        _print_json(dataclasses.asdict(found))
+        return 0
+    holds = _many(len(found.loaders), "loader") if found.loaders else _many(len(found.runs), "run")
+    _say(f"{found.path}: {holds}")
+    for loader in found.loaders:
+        saved = {"pass": loader.pass_index, "step": loader.step, "global step": loader.global_step}
+        places = ["the checkpoint"] * loader.embedded + [loader.folder] * bool(loader.folder)
+        print()
+        _say(f"loader {loader.where}".rstrip())
+        _field("key", loader.key)
+        _field("saved at", ", ".join(f"{name} {n:,}" for name, n in saved.items() if n is not None))
+        _field("counts", ", ".join(f"{name} {n:,}" for name, n in loader.stats.items() if n))
+        _field("log", f"{_many(loader.digests, 'digest')}, {_size(loader.bytes)}")
+        _field("kept in", " and ".join(map(str, places)))
+        if loader.compacted_before:
+            _field("note", f"passes before {loader.compacted_before} hold only each record's first commit")
+        _say_passes(loader.passes)
+    for run in found.runs:
+        print()
+        _say(f"run {run.name}{' (in use)' if run.live else ''}")
+        _field("key", run.key)
+        if run.resumed:
+            fork = f"; a fork, without its last {run.left_behind:,}" if run.left_behind else ""
+            _field("resumed", f"{run.resumed} after {_many(run.inherited_digests, 'digest')}{fork}")
+        _field(
+            "wrote", f"{_many(run.digests, 'digest')}, {_size(run.bytes)} in {_many(run.segments, 'segment')}"
+        )
+        _say_passes(run.passes)
+    return 0
+
+
+def _say_passes(passes: Sequence["PassInfo"]) -> None:
+    hidden = range(_SHOWN_PASSES // 2, len(passes) - _SHOWN_PASSES // 2)
+    for number, each in enumerate(passes):
+        if number not in hidden:
+            steps = f"steps {each.first_step:,} to {each.last_step:,}"
+            _field(f"pass {each.pass_index}", f"{_many(each.digests, 'digest')}, {steps}")
+        elif number == hidden[0]:
+            _field("...", f"{len(hidden):,} more; --json lists them")
+
+
+def _verify(arguments: argparse.Namespace) -> int:
+    from torch_dedup.wal import verify
+
+    with _progress("digests") as progress:
+        verdict = verify(arguments.path, search=arguments.wal_dir, progress=progress)
+    if arguments.json:
+        _print_json(dataclasses.asdict(verdict))
+    else:
+        for kind, lines in (("problem", verdict.problems), ("note", verdict.notes)):
+            for line in lines:
+                _say(f"{kind}: {line}")
+        state = "intact" if verdict.ok else _many(len(verdict.problems), "problem")
+        checked = f"{_many(verdict.frames, 'good frame')}, {_many(verdict.digests, 'digest')}"
+        _say(f"{verdict.path}: {state}; {checked}")
+    return 0 if verdict.ok else 1
+
+
+def _find(arguments: argparse.Namespace) -> int:
+    from torch_dedup.wal import find, find_text
+
+    records = arguments.text or arguments.record or arguments.file
+    if arguments.text and arguments.key:
+        raise SourceError("--text has no columns. Leave out --key, or use --record.")
+    with _progress("records") as progress:
+        if arguments.text:
+            found = find_text(arguments.path, records, search=arguments.wal_dir, progress=progress)
+        else:
+            found = find(
+                arguments.path, records, key=arguments.key, search=arguments.wal_dir, progress=progress
+            )
+    total, trained = len(found.trained), int(found.trained.sum())
+    limit = 20 if arguments.limit is None and not arguments.json else arguments.limit
+    rows = found.trained.nonzero()[0][:limit]
+    notes = list(found.notes)
+    if arguments.text and any(
+        _is_json(text) for text, hit in zip(records, found.trained, strict=True) if not hit
+    ):
+        notes.append("--text matches text only. For a number or a list, give the record with --record.")
+    if arguments.json:
+        columns = zip(
+            *(c.tolist() for c in (rows, found.pass_index[rows], found.step[rows], found.log[rows])),
+            strict=True,
+        )
+        matches = [{"row": r, "pass_index": p, "step": s, "log": found.logs[n]} for r, p, s, n in columns]
+        _print_json({"records": total, "trained": trained, "matches": matches, "notes": notes})
+    else:
+        shown = rows.tolist() if arguments.file else list(range(total))
+        _say_matches(found, shown, _records_at(records, shown))
+        rest = f"; the first {len(rows):,} are listed" if arguments.file and 0 < len(rows) < trained else ""
+        _say(f"{trained:,} of {_many(total, 'record')} trained on{rest}")
+        for note in notes:
+            _say(f"note: {note}")
+    return 0 if trained else 1
+
+
+def _is_json(text: str) -> bool:
+    try:
+        return not isinstance(_record(text), str)
+    except argparse.ArgumentTypeError:
+        return False
+
+
+def _records_at(records: Any, rows: list[int]) -> list[Any]:
+    import numpy as np
+
+    from torch_dedup.wal.lookup import read_chunks
+
+    wanted = np.array(rows, np.int64)
+    picked: list[Any] = []
+    for chunk in read_chunks(records) if rows else ():
+        here = wanted < len(chunk)
+        picked += chunk.take(wanted[here]).records()
+        wanted = wanted[~here] - len(chunk)
+        if not len(wanted):
+            break
+    return picked
+
+
+def _say_matches(found: "Found", rows: list[int], records: list[Any]) -> None:
+    table = [["row", "trained", "pass", "step", "log", "record"]] if rows else []
+    for row, record in zip(rows, records, strict=True):
+        text = record if isinstance(record, str) else json.dumps(record, ensure_ascii=False, default=str)
+        preview = text if len(text) <= _PREVIEW_CHARACTERS else f"{text[: _PREVIEW_CHARACTERS - 3]}..."
+        when = ["no", "-", "-", "-"]
+        if found.trained[row]:
+            when = ["yes", f"{found.pass_index[row]:,}", f"{found.step[row]:,}", found.logs[found.log[row]]]
+        table.append([f"{row:,}", *when, preview])
+    for line in table if len(found.logs) == 1 else ():
+        del line[4]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for line in table:
+        _say(
+            "  ".join(
+                [*(cell.rjust(width) for cell, width in zip(line[:-1], widths, strict=False)), line[-1]]
+            )
+        )
+
+
+def _prune(arguments: argparse.Namespace) -> int:
+    from torch_dedup.wal import prune
+
+    options = {name: getattr(arguments, name) for name in ("delete", "keep", "ignore", "idle_days")}
+    with _progress("checkpoints") as progress:
+        done = prune(arguments.path, progress=progress, **options)
+    if arguments.json:
+        _print_json(dataclasses.asdict(done))
+        return 0
+    _say(f"{done.folder} serves {_many(len(done.checkpoints), 'checkpoint')}:")
+    for checkpoint in done.checkpoints:
+        _say(f"  {checkpoint}")
+    verb = "removed" if done.deleted else "would remove"
+    for fate in done.kept:
+        if fate.reason.removesuffix(" needs it") not in done.checkpoints:
+            _say(f"keeping {fate.name} ({_size(fate.bytes)}): {fate.reason}")
+    for fate in done.unneeded:
+        _say(f"{verb} {fate.name} ({_size(fate.bytes)})")
+    freed = f"{_many(len(done.unneeded), 'segment')} ({_size(sum(fate.bytes for fate in done.unneeded))})"
+    _say(f"{verb} {freed}, keeping {len(done.kept):,}")
+    if done.unneeded and not done.deleted:
+        _say("Add --delete to do so. If checkpoints elsewhere use this log, name them with --keep.")
+    return 0
+
+
+@contextmanager
+def _progress(unit: str) -> Iterator["Progress"]:
+    from tqdm import tqdm
+
+    with tqdm(
+        unit=f" {unit}", unit_scale=True, leave=False, delay=0.5, disable=not sys.stderr.isatty()
+    ) as bar:
+        yield bar.update
+
+
+def _escape(text: str) -> str:
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def _say(line: str) -> None:
+    print(_escape(line))
+
+
+def _field(name: str, value: str) -> None:
+    if value:
+        _say(f"  {name:<9} {value}")
+
+
+def _print_json(value: Any) -> None:
+    print(json.dumps(value))
+
+
+def _many(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _size(size: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 1000:
+            return f"{size:.{int(unit != 'B')}f} {unit}"
+        size /= 1000
+    return f"{size:.1f} TB"
