@@ -79,7 +79,7 @@ class ArrowChunk(Chunk):
         return digest_batch(batch, key)
 
     def take(self, rows: NDArray[np.int64]) -> "ArrowChunk":
-        return ArrowChunk(self.batch.take(rows))
+        return ArrowChunk(self.batch.take(as_indices(rows)))
 
     def records(self) -> list[Any]:
         # Column by column is several times faster than the batch's own `to_pylist`.
@@ -91,6 +91,12 @@ class ArrowChunk(Chunk):
 
     def arrow(self) -> pa.RecordBatch:
         return self.batch
+
+
+def as_indices(rows: NDArray[np.int64]) -> pa.Int64Array:
+    """`pa.array(rows)`, but that imports pandas wherever it is installed."""
+    rows = np.ascontiguousarray(rows, np.int64)
+    return pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)])
 
 
 def _to_python(column: pa.Array) -> list[Any]:

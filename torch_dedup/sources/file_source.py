@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -101,10 +102,11 @@ class FileSource(Source):
         self.files, self._pieces = files, counts
         return [(file, piece) for file, count in counts.items() for piece in range(count)]
 
-    def read_piece(self, file: DataFile, piece: int) -> Iterator[Chunk]:
-        """The piece's records, decoded in the calling thread."""
+    def read_piece(self, file: DataFile, piece: int, needed: Sequence[str] | None = None) -> Iterator[Chunk]:
+        """The piece's records, decoded in the calling thread. Columns that are not `needed` may be absent."""
+        options = replace(self.options, needed=frozenset(needed or ()))
         with _naming(file):
-            yield from filter(len, READERS[file.format].read(file, piece, self.options))
+            yield from filter(len, READERS[file.format].read(file, piece, options))
 
     def parts(self, shard: Shard) -> list[Part]:
         pieces = self.pieces()

@@ -40,6 +40,7 @@ class ReadOptions:
     skip_lines: int = 0
     encoding: str = "utf-8"
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    needed: frozenset[str] = frozenset()  # If any, a reader may save itself the other columns.
 
     def describe(self) -> str:
         """Everything that bears on the records, as text that is the same in every process."""
@@ -93,7 +94,12 @@ def select_columns(path: str, names: Sequence[str], options: ReadOptions) -> lis
             f"{path} has several columns named {twice[0]!r}. Leave them out with columns=, or rename them "
             "(for CSV, with header=[names] and skip_lines=1)."
         )
-    return selected
+    # A key that names a missing column gets all of them, so that its error can list them.
+    return (
+        [name for name in selected if name in options.needed]
+        if options.needed and options.needed <= set(selected)
+        else selected
+    )
 
 
 def apply_schema(path: str, batch: pa.RecordBatch, schema: pa.Schema | None) -> pa.RecordBatch:

@@ -7,6 +7,7 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
+from torch_dedup.sources.chunks import as_indices
 from torch_dedup.sources.formats import csv_scan
 from torch_dedup.sources.formats.base import DataFile, FileChunk, ReadOptions, select_columns
 from torch_dedup.sources.formats.csv_scan import Dialect, Rows, parse
@@ -141,7 +142,11 @@ def _split_columns(place: Place, rows: Rows, offset: int, names: list[str], skip
             )
     wanted = set(place.options.columns or names)
     cells = first_cells[skip:]
-    return {name: rows.cells.take(cells + i) for i, name in enumerate(names[:needed]) if name in wanted}
+    return {
+        name: rows.cells.take(as_indices(cells + i))
+        for i, name in enumerate(names[:needed])
+        if name in wanted
+    }
 
 
 def _convert(place: Place, name: str, cells: pa.Array, offsets: np.ndarray) -> pa.Array:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ from numpy.typing import NDArray
 
 from torch_dedup.errors import DigestError, SourceError
 from torch_dedup.hashing import Key, key_columns
-from torch_dedup.sources.chunks import ArrowChunk, Chunk, RecordChunk
+from torch_dedup.sources.chunks import Chunk, RecordChunk, as_indices
 from torch_dedup.sources.formats.base import DataFile, FileChunk, ReadOptions, select_columns
 from torch_dedup.sources.formats.json_columns import Columns
-from torch_dedup.sources.formats.json_scan import Tape, line_offsets, scan
+from torch_dedup.sources.formats.json_scan import Ints, Tape, line_offsets, scan
 from torch_dedup.sources.formats.lines import Place, count_pieces, read_blocks, strings
+from torch_dedup.sources.formats.search import Bytes
 
 __all__ = ["JsonChunk", "count_pieces", "read"]
 
@@ -40,7 +42,7 @@ class JsonChunk(Chunk):
     """Lines that stay text until their records are wanted."""
 
     def __init__(self, lines: pa.StringArray, positions: NDArray[np.int64], place: Place) -> None:
-        self.lines = lines  # Each with its line end, and any blank lines after it.
+        self._lines = lines  # Each with its line end, and any blank lines after it.
         self._positions = positions
         self._place = place
         self.projection = place.options.columns
@@ -49,18 +51,14 @@ class JsonChunk(Chunk):
         return len(self._positions)
 
     def digests(self, key: Key) -> NDArray[np.uint64]:
-        columns = self._key_columns(key)
-        if columns is None or columns.odd.all():
-            return self._digest_records(key)
-        if not columns.odd.any():
-            return self._digest_columns(columns.batch, key)
-        digests = np.empty(len(self), np.uint64)
-        digests[columns.odd] = self.take(np.flatnonzero(columns.odd))._digest_records(key)
-        digests[~columns.odd] = self._digest_columns(columns.batch.filter(~columns.odd), key)
-        return digests
+        return self._digests(key, ())
+
+    def digests_without(self, names: Sequence[str]) -> NDArray[np.uint64]:
+        """The digests of the whole records, less these fields."""
+        return self._digests(None, names)
 
     def take(self, rows: NDArray[np.int64]) -> "JsonChunk":
-        return JsonChunk(self.lines.take(rows), self._positions[rows], self._place)
+        return JsonChunk(self._lines.take(as_indices(rows)), self._positions[rows], self._place)
 
     def records(self) -> list[Any]:
         records = self._parse()
@@ -69,7 +67,7 @@ class JsonChunk(Chunk):
         return records
 
     def arrow(self) -> pa.RecordBatch:
-        columns = self.columns(self.projection)
+        columns = self._all_columns
         if not columns.odd.any():
             return columns.batch
         try:
@@ -77,12 +75,14 @@ class JsonChunk(Chunk):
         except SourceError as error:
             raise SourceError(f"{self._place.file.path}: {error}") from error
 
-    def columns(self, names: Sequence[str] | None, *, required: bool = False) -> Columns:
-        return Columns(self._tape, names, required=required)
+    def text(self) -> tuple[Bytes, Ints]:
+        """The lines as the file has them, and their offsets."""
+        _, offsets, data = self._lines.buffers()
+        return np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int32, len(self) + 1)
 
     def check_columns(self) -> None:
         """A line may lack a projected field, but one that all of the first lines lack is likely a typo."""
-        if self.projection and self.columns(self.projection).batch.num_columns < len(self.projection):
+        if self.projection and self._all_columns.batch.num_columns < len(self.projection):
             names = dict.fromkeys(name for record in self._parse() for name in record)
             select_columns(self._place.file.path, list(names), self._place.options)
 
@@ -103,9 +103,9 @@ class JsonChunk(Chunk):
 
         self.take(np.flatnonzero(self._tape.roots < 0))._parse()
         try:
-            return parse(self.lines.buffers()[2]).combine_chunks().to_batches()[0]
+            return parse(self._lines.buffers()[2]).combine_chunks().to_batches()[0]
         except pa.ArrowException:
-            for row, line in enumerate(self.lines):
+            for row, line in enumerate(self._lines):
                 try:
                     parse(line.as_buffer())
                 except pa.ArrowException as error:
@@ -117,27 +117,42 @@ class JsonChunk(Chunk):
 
     @cached_property
     def _tape(self) -> Tape:
-        _, offsets, data = self.lines.buffers()
-        return scan(np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int32, len(self) + 1))
+        return scan(*self.text())
+
+    @cached_property
+    def _all_columns(self) -> Columns:
+        return Columns(self._tape, self.projection)
+
+    def _digests(self, key: Key, omitted: Sequence[str]) -> NDArray[np.uint64]:
+        columns = self._key_columns(key)
+        names = [name for name in columns.batch.schema.names if name not in omitted] if columns else []
+        if columns is None or not names or columns.odd.all():
+            return self._digest_records(key, omitted)
+        digests = self._digest_columns(columns.batch.select(names), key, columns.odd)
+        if columns.odd.any():
+            digests[columns.odd] = self.take(np.flatnonzero(columns.odd))._digest_records(key, omitted)
+        return digests
 
     def _key_columns(self, key: Key) -> Columns | None:
         if key is None:
-            return self.columns(self.projection)
+            return self._all_columns
         names = key_columns(key)
-        if names is None or not all(isinstance(name, str) for name in names):
+        if names is None or not set(names) <= set(self.projection or names):
             return None
-        if self.projection and not set(names) <= set(self.projection):
-            return None
-        return self.columns([str(name) for name in names], required=True)
+        return Columns(self._tape, names, required=True)
 
-    def _digest_columns(self, batch: pa.RecordBatch, key: Key) -> NDArray[np.uint64]:
-        try:
-            return ArrowChunk(batch).digests(key)
-        except DigestError as error:
-            raise SourceError(f"{self._place.file.path}: {error}") from error
+    def _digest_columns(self, batch: pa.RecordBatch, key: Key, odd: NDArray[np.bool_]) -> NDArray[np.uint64]:
+        chunk = FileChunk(batch, self._place.file.path)
+        if not odd.any():
+            return chunk.digests(key)
+        digests = np.empty(len(self), np.uint64)
+        digests[~odd] = chunk.take(np.flatnonzero(~odd)).digests(key)
+        return digests
 
-    def _digest_records(self, key: Key) -> NDArray[np.uint64]:
+    def _digest_records(self, key: Key, omitted: Sequence[str]) -> NDArray[np.uint64]:
         records = self.records()
+        for record, name in product(records, omitted):
+            record.pop(name, None)
         try:
             return RecordChunk(records).digests(key)
         except DigestError:
@@ -149,7 +164,7 @@ class JsonChunk(Chunk):
             raise
 
     def _parse(self) -> list[Any]:
-        lines = self.lines.to_pylist()
+        lines = self._lines.to_pylist()
         if lines and self._tape.roots.min() >= 0:
             # Each line is known to be one object, so a single call gives the same as one a line.
             records: list[Any] = json.loads(f"[{','.join(lines)}]")

@@ -19,10 +19,12 @@ _FORMATS = {
     "csv": "csv",
 }
 _COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "lz4": "lz4"}
+REFERENCES_SUFFIX = ".dedup-refs.parquet"  # Of the table that `torch-dedup copy` writes beside its output.
 # What Spark, Hugging Face, operating systems and people leave beside their data.
 _NOT_DATA = re.compile(
     r"\..*|~\$.*|.*\.crc|_success|_(common_)?metadata|_(started|committed)_.*|_temporary|__macosx"
-    r"|thumbs\.db|desktop\.ini|(readme|licen[cs]e)(\.(md|rst|txt))?|dataset_(dict|infos?)\.json",
+    r"|thumbs\.db|desktop\.ini|(readme|licen[cs]e)(\.(md|rst|txt))?|dataset_(dict|infos?)\.json"
+    rf"|.*{re.escape(REFERENCES_SUFFIX)}",
     re.IGNORECASE,
 )
 _URL = re.compile(r"[a-z][a-z0-9+.-]+(://|::)", re.IGNORECASE)

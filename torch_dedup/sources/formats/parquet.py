@@ -50,8 +50,10 @@ def count_pieces(file: DataFile, options: ReadOptions) -> int:
 def read(file: DataFile, piece: int, options: ReadOptions) -> Iterator[FileChunk]:
     with open_bytes(file, options) as raw:
         opened = _open(raw, file)
-        columns = options.columns and list(options.columns)
-        for batch in _sized_batches(opened, piece, columns or None):
+        names = opened.schema_arrow.names
+        selected = select_columns(file.path, names, options)
+        columns = None if selected == names else selected
+        for batch in _sized_batches(opened, piece, columns):
             # To Parquet the name "a.b" also means the field b of a column a.
             batch = batch.select(columns) if columns else batch
             yield FileChunk(apply_schema(file.path, batch, options.schema), file.path)

@@ -1,0 +1,204 @@
+"""`scan` and `copy` beside DuckDB, Polars and datatrove, each in a process of its own on all cores.
+
+Times are wall times from the start of the process, and memory is its peak resident size. The bars are set
+for 10M short and 1M long rows, which is `--scale 10` and takes a quarter of an hour. datatrove runs in the
+interpreter that DATATROVE_PYTHON names, or in this one.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchmarks.report import Row, main
+
+FULL_SCALE = 10
+FILES = 4
+SHAPES = {"short": (1_000_000, 80), "long": (100_000, 2048)}  # Rows at scale 1, and bytes of text in each.
+
+# Each job gets the folder, the format and the output's path, and sets `unique`.
+_PROLOGUE = "import sys\nfolder, format, out = sys.argv[1:]\nglob = f'{folder}/*.{format}'\n"
+# The kernel's own figure for a child includes the parent's memory before the exec.
+_EPILOGUE = "\nprint(unique, open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+_OURS = """
+import contextlib, io, json
+from torch_dedup.cli import main
+with contextlib.redirect_stdout(io.StringIO()) as printed:
+    main([{}, "--key", "text", "--json"])
+unique = json.loads(printed.getvalue())["unique"]
+"""
+_DUCKDB = """
+import duckdb
+duckdb.execute("SET enable_progress_bar = false; SET preserve_insertion_order = false")
+"""
+_POLARS = """
+import polars as pl
+frame = (pl.scan_parquet if format == "parquet" else pl.scan_ndjson)(glob)
+"""
+# The peers do less: no repeat counts, previews, order or table of duplicates.
+SCAN = {
+    "ours": _OURS.format("'scan', folder"),
+    "DuckDB": _DUCKDB
+    + "_, unique = duckdb.execute(f\"SELECT count(*), count(DISTINCT text) FROM '{glob}'\").fetchone()",
+    "Polars": _POLARS + "_, unique = frame.select(pl.len(), pl.col('text').n_unique()).collect().row(0)",
+}
+COPY = {
+    "ours": _OURS.format("'copy', folder, out"),
+    "DuckDB": _DUCKDB
+    + "[unique] = duckdb.execute(f\"COPY (SELECT DISTINCT ON (text) * FROM '{glob}') TO '{out}'\").fetchone()",
+    "Polars": _POLARS
+    + """
+kept = frame.unique("text")
+kept.sink_parquet(out, compression="snappy") if format == "parquet" else kept.sink_ndjson(out)
+unique = -1
+""",
+}
+DATATROVE = f"""
+import os
+from datatrove.executor import LocalPipelineExecutor
+from datatrove.pipeline import readers, writers
+from datatrove.pipeline.dedup import exact_dedup as exact
+
+def text(document) -> str:
+    return document.text
+
+config = exact.ExactDedupConfig(content_getter=text)
+reader = (readers.ParquetReader if format == "parquet" else readers.JsonlReader)(folder)
+if format == "parquet":
+    writer = writers.ParquetWriter(f"{{out}}/kept", compression="snappy")
+else:
+    writer = writers.JsonlWriter(f"{{out}}/kept", compression=None)
+stages = [
+    ([reader, exact.ExactDedupSignature(f"{{out}}/signatures", config)], {FILES}),
+    ([exact.ExactFindDedups(f"{{out}}/signatures", f"{{out}}/found", config)], 1),
+    ([reader, exact.ExactDedupFilter(f"{{out}}/found", config), writer], {FILES}),
+]
+for number, (pipeline, tasks) in enumerate(stages):
+    workers = min(tasks, len(os.sched_getaffinity(0)))
+    logs = f"{{out}}/logs{{number}}"
+    stats = LocalPipelineExecutor(pipeline, tasks, workers, logs, start_method="fork").run()
+unique = int(stats.stats[-1]["total"].total)
+"""
+
+
+class Cost(NamedTuple):
+    seconds: float
+    megabytes: float
+
+    def __str__(self) -> str:
+        return f"{self.seconds:.1f} s, {self.megabytes:,.0f} MB"
+
+
+def write_data(folder: Path, rows: int, width: int) -> int:
+    """Prose-like text with an ID, in both formats; a fifth of the rows repeat another. Gives the distinct."""
+    random = np.random.default_rng(0)
+    letters = list("abcdefghijklmnopqrstuvwxyz")
+    words = ["".join(random.choice(letters, size)) + " " for size in random.integers(2, 10, 20_000)]
+    words[40], words[300] = "\n", '"'
+    prose = np.frombuffer(
+        "".join(words[n % len(words)] for n in random.zipf(1.1, 2_000_000)).encode(), np.uint8
+    )
+    distinct = rows * 4 // 5
+    texts = random.permutation(
+        np.concatenate([np.arange(distinct), random.integers(0, distinct, rows - distinct)])
+    )
+    windows = np.lib.stride_tricks.sliding_window_view(prose, width)
+    for format in "parquet", "jsonl":
+        (folder / format).mkdir()
+    schema = pa.schema({"id": pa.int64(), "text": pa.string()})
+    group_rows = min(1 << 17, (64 << 20) // width)
+    for number, ids in enumerate(np.array_split(np.arange(rows), FILES)):
+        with (
+            pq.ParquetWriter(folder / f"parquet/{number}.parquet", schema) as parquet,
+            open(folder / f"jsonl/{number}.jsonl", "wb") as jsonl,
+        ):
+            for group in np.array_split(ids, -(-len(ids) // group_rows)):
+                data = windows[texts[group] * 2_654_435_761 % len(windows)]
+                data[:, -9:] = texts[group, None] // 10 ** np.arange(9) % 10 + ord("0")
+                text = pa.Array.from_buffers(pa.binary(width), len(group), [None, pa.py_buffer(data)])
+                table = pa.table([group, text.cast(pa.binary()).cast(pa.string())], schema=schema)
+                parquet.write_table(table)
+                pl.from_arrow(table).write_ndjson(jsonl)
+    return distinct
+
+
+def measure(job: str, folder: Path, format: str, distinct: int, python: str = sys.executable) -> Cost:
+    out = folder / f"out/kept.{format}"
+    out.parent.mkdir()
+    command = [python, "-c", _PROLOGUE + job + _EPILOGUE, folder / format, format, out]
+    start = time.perf_counter()
+    done = subprocess.run(command, capture_output=True, text=True, cwd=folder, check=False)
+    seconds = time.perf_counter() - start
+    if done.returncode:
+        raise RuntimeError(done.stderr[-2000:])
+    unique, kilobytes = map(int, done.stdout.split()[-2:])
+    if out.is_file():
+        unique = (
+            (pl.scan_parquet if format == "parquet" else pl.scan_ndjson)(out)
+            .select(pl.len())
+            .collect()
+            .item()
+        )
+    if unique != distinct:
+        raise RuntimeError(f"{unique} distinct records, not {distinct}, from:{job}")
+    shutil.rmtree(out.parent)
+    return Cost(seconds, kilobytes / 1000)
+
+
+def run(scale: float) -> list[Row]:
+    datatrove = os.environ.get("DATATROVE_PYTHON", sys.executable)
+    has_datatrove = not subprocess.run([datatrove, "-c", "import datatrove"], capture_output=True).returncode
+    rows = []
+
+    def add(work: str, ours: Cost, peers: str, result: str, bar: str, met: bool) -> None:
+        # Below full size, starting Python is much of the time and most of the memory.
+        rows.append(Row(work, str(ours), peers, result, *((bar, met) if scale >= FULL_SCALE else ())))
+
+    with tempfile.TemporaryDirectory() as scratch:  # Compiles the kernels, which happens once per install.
+        distinct = write_data(Path(scratch), 1000, 80)
+        for format in "parquet", "jsonl":
+            for jobs in SCAN, COPY:
+                measure(jobs["ours"], Path(scratch), format, distinct)
+    for shape, (count, width) in SHAPES.items():
+        count = int(count * scale)
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            distinct = write_data(folder, count, width)
+            for format, label in ("parquet", "Parquet"), ("jsonl", "JSONL"):
+                data = f"{count:,} {shape} rows of {label}"
+                for name, jobs in ("scan", SCAN), ("copy", COPY):
+                    peers = {peer: measure(job, folder, format, distinct) for peer, job in jobs.items()}
+                    ours, best = peers.pop("ours"), min(peers.values())
+                    speed, memory = best.seconds / ours.seconds, ours.megabytes / best.megabytes
+                    listed = "; ".join(f"{peer} {cost}" for peer, cost in peers.items())
+                    result = f"{speed:.2f}x the faster, {memory:.2f} of its memory"
+                    add(f"`{name}`, {data}", ours, listed, result, "1x, 0.25", speed >= 1 and memory <= 0.25)
+                if has_datatrove:
+                    seconds = measure(DATATROVE, folder, format, distinct, datatrove).seconds
+                    speed = seconds / ours.seconds
+                    add(
+                        f"`copy`, {data}",
+                        ours,
+                        f"datatrove {seconds:.1f} s",
+                        f"{speed:.1f}x",
+                        "2x",
+                        speed >= 2,
+                    )
+    if not has_datatrove:
+        rows.append(
+            Row("`copy` beside datatrove", "", "not run: set DATATROVE_PYTHON to a Python that has it")
+        )
+    return rows
+
+
+if __name__ == "__main__":
+    main(run)

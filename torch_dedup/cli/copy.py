@@ -1,0 +1,50 @@
+"""`torch-dedup copy`: each distinct record once."""
+
+import argparse
+import json
+import sys
+from dataclasses import asdict
+
+from torch_dedup.cli import inputs
+from torch_dedup.printing import printable
+
+
+def register(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = subcommands.add_parser(
+        "copy",
+        help="write each distinct record once, to Parquet or JSONL",
+        description="Write the first copy of each record to OUT, in order, and list each duplicate with the "
+        "copy that was kept in OUT.dedup-refs.parquet. After a kill, the same command resumes.",
+        usage="%(prog)s PATH... OUT [--key COLUMN]... [--exclude PATH]... [options]",
+        epilog="example: torch-dedup copy 'raw/*.jsonl.gz' clean.parquet --key text",
+    )
+    inputs.add_paths(parser)
+    parser.add_argument("output", metavar="OUT", help="a .parquet, .jsonl, .jsonl.gz or .jsonl.zst file")
+    inputs.add_options(parser, exclude="leave out the records that are in it")
+    parser.add_argument("--overwrite", action="store_true", help="replace OUT; an input is never replaced")
+    parser.set_defaults(run=_run)
+
+
+@inputs.naming_flags()
+def _run(arguments: argparse.Namespace) -> int:
+    from torch_dedup.offline.copying import copy
+
+    source, exclude = inputs.open_inputs(arguments)
+    options = {
+        "overwrite": arguments.overwrite,
+        "threads": arguments.threads,
+        "progress": sys.stderr.isatty(),
+    }
+    report = copy(source, arguments.output, arguments.key, exclude=exclude, **options)
+    if arguments.json:
+        print(json.dumps(asdict(report)))
+        return 0
+    totals = [
+        ("records", report.records, f"resumed after {report.resumed:,}" if report.resumed else ""),
+        ("written", report.unique, f"to {report.output}"),
+        ("duplicates", report.duplicates, f"listed in {report.references}"),
+        *[("excluded", report.excluded, "")] * bool(exclude),
+    ]
+    for name, count, note in totals:
+        print(printable(f"{name:<10}  {count:>{len(f'{report.records:,}')},}  {note}".rstrip()))
+    return 0

@@ -1,0 +1,115 @@
+"""`torch-dedup scan`: how many duplicates there are, and which."""
+
+import argparse
+import json
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from torch_dedup.cli import inputs
+from torch_dedup.printing import printable
+
+if TYPE_CHECKING:
+    from torch_dedup.offline import ScanReport
+
+_MOST_FILES = 20
+_MOST_KEY_FLAGS = 8
+
+
+def register(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    parser = subcommands.add_parser(
+        "scan",
+        help="count the duplicates in files, and show the most repeated",
+        description="Count the records that training would drop as duplicates, and show the most repeated.",
+        usage="%(prog)s PATH... [--key COLUMN]... [--exclude PATH]... [options]",
+        epilog="example: torch-dedup scan train/ --key text --exclude test.jsonl --plot duplicates.png",
+    )
+    inputs.add_paths(parser)
+    inputs.add_options(parser, exclude="count the records that are in it too")
+    parser.add_argument("--top", type=int, default=10, metavar="N", help="records to show (default: 10)")
+    about = "draw the duplicate rate along the stream and the spread of repeat counts"
+    parser.add_argument("--plot", metavar="FILE.png", help=about)
+    parser.set_defaults(run=_run)
+
+
+@inputs.naming_flags()
+def _run(arguments: argparse.Namespace) -> int:
+    from torch_dedup.offline.plotting import check_plot, plot
+    from torch_dedup.offline.scanning import scan
+
+    if arguments.plot:
+        check_plot(arguments.plot)
+    source, exclude = inputs.open_inputs(arguments)
+    options = {"top": arguments.top, "threads": arguments.threads, "progress": sys.stderr.isatty()}
+    report = scan(source, arguments.key, exclude=exclude, **options)
+    if arguments.json:
+        print(json.dumps(report.to_dict()))
+    else:
+        for line in _describe(report, arguments.key):
+            print(printable(line))
+    if arguments.plot:
+        plot(report, arguments.plot)
+    return 0
+
+
+def _describe(report: "ScanReport", key: list[str] | None) -> Iterator[str]:
+    def share(count: int) -> str:
+        rate = count / max(1, report.records)
+        return "<0.1%" if 0 < rate < 0.0005 else ">99.9%" if 0.9995 <= rate < 1 else f"{rate:.1%}"
+
+    totals = [
+        ("records", report.records, ""),
+        ("distinct", report.unique, f"by {' and '.join(key) if key else 'the whole record'}"),
+        ("duplicates", report.duplicates, share(report.duplicates)),
+        ("null keys", report.null_keys, ""),
+        ("empty keys", report.empty_keys, ""),
+    ]
+    if report.excluded is not None:
+        totals.append(
+            ("excluded", report.excluded, f"{share(report.excluded)}, {report.excluded_unique:,} distinct")
+        )
+    for name, count, note in totals:
+        yield f"{name:<10}  {count:>{len(f'{report.records:,}')},}  {note}".rstrip()
+    if len(report.files) > 1:
+        yield from ("", *_describe_files(report))
+    if report.most_repeated:
+        rows = [(f"{repeat.count:,}", repeat.preview) for repeat in report.most_repeated]
+        yield from ("", *_table([("times", "most repeated"), *rows]))
+    for hint in report.hints:
+        names = " and ".join(map(repr, hint.columns))
+        flags = " ".join(
+            f"--key={shlex.quote(name)}" if name.startswith("-") else f"--key {shlex.quote(name)}"
+            for name in hint.key
+        )
+        records = "record differs" if hint.duplicates == 1 else "records differ"
+        yield ""
+        yield f"At least {hint.duplicates:,} more {records} from an earlier one only in {names}."
+        yield f"To count those as duplicates, pass {flags if len(hint.key) <= _MOST_KEY_FLAGS else '--key for each other column'}"
+
+
+def _describe_files(report: "ScanReport") -> Iterator[str]:
+    files = report.files
+    folder = os.path.commonprefix([file.path for file in files]).rpartition("/")[0]
+    if hidden := max(0, len(files) - _MOST_FILES):
+        files = sorted(files, key=lambda file: -file.duplicate_rate)[:_MOST_FILES]
+    rows = [
+        (
+            f"{file.records:,}",
+            f"{file.duplicates:,}",
+            f"{file.duplicate_rate:.1%}",
+            file.path[len(folder) + 1 :],
+        )
+        for file in files
+    ]
+    yield from _table([("records", "duplicates", "rate", "file"), *rows])
+    if hidden:
+        yield f"and {hidden:,} more, with no higher rate; --json lists them"
+
+
+def _table(rows: list[tuple[str, ...]]) -> Iterator[str]:
+    """Numbers to the right, and the last column, which is text, to the left."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for *numbers, text in rows:
+        yield "  ".join([*map(str.rjust, numbers, widths), text])

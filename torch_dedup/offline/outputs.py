@@ -1,0 +1,133 @@
+"""The formats that `copy` writes. Each encodes segments that can be made in parallel and appended."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from torch_dedup.errors import SourceError
+from torch_dedup.offline import footers
+from torch_dedup.offline.json_lines import JsonLines
+from torch_dedup.sources.chunks import ArrowChunk, Chunk
+from torch_dedup.sources.formats.search import Bytes
+
+_USE_JSONL = "Copy to a .jsonl file instead, or make the types agree with schema=."
+
+
+class Encoded(NamedTuple):
+    data: memoryview
+    footer: bytes = b""
+
+
+class Output(Protocol):
+    head: bytes
+    segment_bytes: int  # How much to gather, before encoding, for one segment.
+
+    def convert(self, chunk: Chunk) -> Any:
+        """The chunk in the form that `select` takes."""
+
+    def select(self, converted: Any, rows: NDArray[np.int64]) -> Any:
+        """These rows in the form that `encode` takes, which has `nbytes`."""
+
+    def encode(self, selected: list[Any]) -> Encoded: ...
+
+    def tail(self, segments: list[tuple[int, bytes]]) -> bytes:
+        """The end of the file, given each segment's offset and footer."""
+
+
+class SchemaTooNarrow(Exception):
+    """A later chunk has a column or a type that the first lacked."""
+
+
+class JsonlOutput:
+    head = b""
+    segment_bytes = 1 << 20
+
+    def __init__(self, compression: str | None) -> None:
+        self._compression = compression
+
+    def convert(self, chunk: Chunk) -> JsonLines:
+        return JsonLines.of(chunk)
+
+    def select(self, converted: JsonLines, rows: NDArray[np.int64]) -> Bytes:
+        return converted.join(rows)
+
+    def encode(self, selected: list[Bytes]) -> Encoded:
+        return Encoded(self._compress((selected[0] if len(selected) == 1 else np.concatenate(selected)).data))
+
+    def tail(self, segments: list[tuple[int, bytes]]) -> bytes:
+        return b"" if segments else bytes(self._compress(memoryview(b"")))
+
+    def _compress(self, data: memoryview) -> memoryview:
+        if not self._compression:
+            return data
+        # Members of gzip and frames of zstd may simply follow each other. Threads cannot share a codec.
+        codec = pa.Codec(self._compression, 6 if self._compression == "gzip" else None)
+        return memoryview(codec.compress(data))
+
+
+class ParquetOutput:
+    head = footers.MAGIC
+    segment_bytes = 16 << 20
+
+    def __init__(self, schema: pa.Schema) -> None:
+        self.schema = schema
+
+    def convert(self, chunk: Chunk) -> pa.RecordBatch:
+        batch = chunk.arrow()
+        if batch.schema.equals(self.schema):
+            return batch
+        if not unify([self.schema, batch.schema]).equals(self.schema):
+            raise SchemaTooNarrow
+        try:
+            return pa.RecordBatch.from_arrays(
+                [_conform(batch, field) for field in self.schema], schema=self.schema
+            )
+        except pa.ArrowException as error:
+            raise SourceError(f"The records do not fit one Parquet schema ({error}). {_USE_JSONL}") from error
+
+    def select(self, converted: pa.RecordBatch, rows: NDArray[np.int64]) -> pa.RecordBatch:
+        return converted if len(rows) == len(converted) else ArrowChunk(converted).take(rows).batch
+
+    def encode(self, selected: list[pa.RecordBatch]) -> Encoded:
+        batches = list(filter(len, selected))
+        sink = pa.BufferOutputStream()
+        try:
+            with pq.ParquetWriter(sink, self.schema) as writer:
+                if batches:
+                    writer.write_table(pa.Table.from_batches(batches, self.schema))
+        except pa.ArrowException as error:
+            raise SourceError(f"Parquet cannot hold these records ({error}). {_USE_JSONL}") from error
+        return Encoded(*footers.split(memoryview(sink.getvalue())))
+
+    def tail(self, segments: list[tuple[int, bytes]]) -> bytes:
+        return footers.join(self.encode([]).footer, segments)
+
+
+def unify(schemas: Iterable[pa.Schema]) -> pa.Schema:
+    """A schema that holds the rows of all these. Its metadata is kept only if they all agree."""
+    distinct: list[pa.Schema] = []
+    for schema in schemas:
+        if not distinct:
+            distinct = [schema]
+        elif not schema.equals(distinct[0]):
+            # A column that one of them lacks will hold nulls.
+            both = [
+                pa.schema([field.with_nullable(True) for field in each]) for each in (distinct[0], schema)
+            ]
+            try:
+                distinct = [pa.unify_schemas(both, promote_options="permissive")]
+            except pa.ArrowException as error:
+                raise SourceError(
+                    f"The records do not fit one Parquet schema ({error}). {_USE_JSONL}"
+                ) from error
+    return distinct[0] if distinct else pa.schema([])
+
+
+def _conform(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
+    if field.name not in batch.schema.names:
+        return pa.nulls(batch.num_rows, field.type)
+    return batch.column(field.name).cast(field.type)

@@ -1,0 +1,76 @@
+"""The table that lists each duplicate with the copy that was kept."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from torch_dedup.index import DigestMap, DigestSet
+from torch_dedup.offline.journal import DUPLICATE, KEPT, Ledger
+from torch_dedup.printing import printable
+from torch_dedup.sources.chunks import as_indices
+from torch_dedup.sources.formats.lines import strings
+
+Integers = NDArray[np.int64]
+
+_PATH = pa.dictionary(pa.int64(), pa.string())
+_SCHEMA = pa.schema(
+    {"file": _PATH, "row": pa.int64(), "kept_file": _PATH, "kept_row": pa.int64(), "output_row": pa.int64()}
+)
+_GROUP_ROWS = 1 << 17
+
+
+def write_references(
+    path: Path, read_ledger: Callable[[], Iterator[Ledger]], paths: list[str], records: Integers
+) -> None:
+    """`records` counts each file's. Done after the copy, when only repeated records need be remembered."""
+    starts = np.cumsum(records) - records
+    encoded = [printable(path).encode() for path in paths]
+    names = strings(
+        np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    )
+
+    def locate(positions: Integers) -> list[pa.Array]:
+        files = np.searchsorted(starts, positions, side="right") - 1
+        return [
+            pa.DictionaryArray.from_arrays(as_indices(files), names),
+            as_indices(positions - starts[files]),
+        ]
+
+    with pq.ParquetWriter(path, _SCHEMA, use_dictionary=["file", "kept_file"], store_schema=False) as writer:
+        for positions, kept_positions, output_rows in _gather(_find_references(read_ledger)):
+            columns = [*locate(positions), *locate(kept_positions), as_indices(output_rows)]
+            writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=_SCHEMA))
+
+
+def _find_references(read_ledger: Callable[[], Iterator[Ledger]]) -> Iterator[Integers]:
+    """Three rows: positions of duplicates in the input, of their kept copies there, and in the output."""
+    repeated = DigestSet()
+    for ledger in read_ledger():
+        repeated.insert(ledger["digest"][ledger["fate"] == DUPLICATE])
+    slots, kept_at = DigestMap(), np.empty((2, len(repeated)), np.int64)
+    slots.reserve(len(repeated))
+    position = output_row = 0
+    for ledger in read_ledger():
+        digests, kept = ledger["digest"], np.flatnonzero(ledger["fate"] == KEPT)
+        firsts = np.flatnonzero(repeated.contains(digests[kept]))
+        fresh = slice(len(slots), len(slots) + len(firsts))
+        slots.setdefault(digests[kept[firsts]], np.arange(fresh.start, fresh.stop))
+        kept_at[:, fresh] = position + kept[firsts], output_row + firsts
+        duplicates = np.flatnonzero(ledger["fate"] == DUPLICATE)
+        yield np.vstack([position + duplicates, kept_at[:, slots.get(digests[duplicates])]])
+        position, output_row = position + len(ledger), output_row + len(kept)
+
+
+def _gather(blocks: Iterator[Integers]) -> Iterator[Integers]:
+    held = np.empty((3, 0), np.int64)
+    for block in blocks:
+        held = np.hstack([held, block])
+        if held.shape[1] >= _GROUP_ROWS:
+            yield held
+            held = held[:, :0]
+    if held.size:
+        yield held
