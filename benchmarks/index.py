@@ -65,7 +65,7 @@ def restore(digests: np.ndarray) -> int:
 
 def best_seconds(work: Callable[[np.ndarray], int], digests: np.ndarray, distinct: int) -> float:
     times = []
-    while len(times) < 3 and sum(times) < 2:
+    for _ in range(2):  # The first try may also pay for a virtual machine to fetch its pages.
         start = time.perf_counter()
         found = work(digests)
         times.append(time.perf_counter() - start)
