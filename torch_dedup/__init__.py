@@ -1,5 +1,6 @@
 """Train on each distinct record exactly once, across workers, ranks and crashes."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -55,3 +56,7 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+if "torch" in sys.modules:
+    import_module(f"{__name__}.pipeline.datapipe")  # Adds `pipe.dedup(...)`.

@@ -16,7 +16,8 @@ class Shard:
     workers: int = 1
     pass_index: int = 0
     shuffle: bool = False
-    seed: int = 0  # The same in every lane and pass.
+    seed: int = 0  # The dataset's: the same in every lane and pass.
+    drawn_seed: int = 0  # Likewise, but drawn from torch's generator, as a DataLoader's seed is.
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,14 @@ class Part:
     name: str | None = None
     version: str = ""
 
+    @property
+    def file(self) -> str | None:
+        return self.name and self.name.rsplit("#", 1)[0]
+
 
 class Source(ABC):
+    shards_itself = False  # True if it ignores the shard's numbers, and is trusted to find its own.
+
     @abstractmethod
     def parts(self, shard: Shard) -> Iterable[Part]:
         """This lane's share of the records, in order. All lanes together cover the source."""

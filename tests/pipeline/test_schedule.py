@@ -1,0 +1,146 @@
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from tests.pipeline.simulation import Job, model
+from torch_dedup.pipeline import schedule
+from torch_dedup.pipeline.messages import Rules
+
+pytestmark = pytest.mark.filterwarnings("ignore:Since the resume", "ignore:Nothing new")
+
+
+def random_streams(rng, ranks=None):
+    ranks = ranks or rng.choice([1, 1, 1, 2, 2, 3, 3, 4, 5, 8] * 4 + [17, 64])
+    universe = rng.choice([3, 20, 200, 10**6])
+    shared = [rng.randrange(universe) for _ in range(rng.randrange(40))]
+
+    def lane():
+        kind = rng.random()
+        if kind < 0.3:
+            return [] if kind < 0.15 else shared
+        return [rng.randrange(universe if kind < 0.8 else 4) for _ in range(rng.randrange(400 // (ranks + 7)))]
+
+    return [[lane() for _ in range(rng.choice([1, 1, 2, 3]))] for _ in range(ranks)]
+
+
+def dealt_anew(streams, rng):
+    records = [record for lanes in streams for lane in lanes for record in lane]
+    rng.shuffle(records)
+    other = [[[] for _ in range(rng.randint(1, 3))] for _ in range(rng.randint(1, 4))]
+    for record in records:
+        rng.choice(rng.choice(other)).append(record)
+    return other
+
+
+def occurrences(streams, limit):
+    counts = Counter(record for lanes in streams for lane in lanes for record in lane)
+    return Counter({record: min(count, limit) for record, count in counts.items()})
+
+
+def flat(steps):
+    return [record for step in steps for batch in step for record in batch]
+
+
+@pytest.mark.parametrize("block", range(6))
+def test_the_schedule_matches_its_model_whatever_the_timing(block):
+    for seed in range(500 * block, 500 * (block + 1)):
+        rng = random.Random(seed)
+        streams = random_streams(rng)
+        rules = Rules(
+            capacity=rng.choice([1, 2, 3, 8]), drop_last=rng.random() < 0.3, max_repeats=rng.choice([1, 1, 3])
+        )
+        job = Job(streams, rules, rng)
+        steps = job.run()
+        expected, left_over = model(streams, rules.capacity, rules.drop_last, rules.max_repeats)
+        assert steps[: len(expected)] == expected, seed
+        last, left_over = flat(steps[len(expected) :]), flat([left_over])
+        stats = job.end.stats
+        if rules.drop_last:
+            assert not last, seed
+        else:
+            assert set(last) == set(left_over), seed
+            assert len(last) == ((left_over and max(len(left_over), len(streams))) or 0), seed
+            assert stats.repeated == len(last) - len(left_over), seed
+        assert stats.records == sum(len(lane) for lanes in streams for lane in lanes), seed
+        assert stats.unique == len(flat(steps)) - stats.repeated, seed
+        assert stats.unique + stats.dropped_last == occurrences(streams, rules.max_repeats).total(), seed
+
+
+def random_rules(rng):
+    rules = Rules(capacity=rng.choice([1, 2, 3, 8]), drop_last=rng.random() < 0.3, max_repeats=rng.choice([1, 1, 2]))
+    if rng.random() < 0.4:
+        rules = replace(rules, packing=rng.choice(["blocks", "budget"]), capacity=rng.choice([1, 7, 30]))
+    return replace(rules, audit=rng.random() < 0.15)
+
+
+def weight(record):
+    return record * 7 % 23
+
+
+def units(steps, rules):
+    """What was trained on: records, or with packing each token of each record."""
+    if rules.packing:
+        return Counter((record, token) for record, start, stop in flat(steps) for token in range(start, stop))
+    return Counter(flat(steps))
+
+
+def all_units(streams, rules):
+    counts = occurrences(streams, 10**9 if rules.audit else rules.max_repeats)
+    if rules.packing:
+        return Counter({(record, token): count for record, count in counts.items() for token in range(weight(record))})
+    return counts
+
+
+@pytest.mark.parametrize("patience", [2, 5, 4096])
+def test_a_resume_on_the_same_lanes_continues_with_the_same_batches_and_counts(patience, monkeypatch):
+    monkeypatch.setattr(schedule, "PATIENCE", patience)
+    monkeypatch.setattr(schedule, "_PACKED_PATIENCE", 3)
+    for seed in range(250):
+        rng = random.Random(f"{seed} {patience}")
+        streams, rules = random_streams(rng, rng.randint(1, 4)), random_rules(rng)
+        first = job = Job(streams, rules, rng, weight=weight)
+        remaining = job.run()
+        for _ in range(2):
+            if len(remaining) < 2:
+                break
+            done = rng.randrange(len(remaining))
+            job = Job(streams, rules, rng, job.state_after(done), weight)
+            remaining = remaining[done:]
+            assert job.run() == remaining, (seed, rules)
+            assert rules.drop_last or job.stats.items() <= first.stats.items(), (seed, rules)
+            assert job.end.stats._replace(replayed=0) == first.end.stats, (seed, rules)
+
+
+@pytest.mark.parametrize("patience", [3, 4096])
+def test_a_resume_on_other_lanes_in_another_order_loses_and_repeats_nothing(patience, monkeypatch):
+    monkeypatch.setattr(schedule, "PATIENCE", patience)
+    for seed in range(300):
+        rng = random.Random(f"{seed} {patience}")
+        streams, rules = random_streams(rng, rng.randint(1, 4)), replace(random_rules(rng), drop_last=False)
+        expected, trained, state = all_units(streams, rules), Counter(), None
+        for launch in range(3):
+            job = Job(streams, rules, rng, state, weight)
+            steps = job.run()
+            done = len(steps) if launch == 2 else rng.randrange(len(steps) or 1)
+            trained += units(steps[:done], rules)
+            state, streams = job.state_after(done), dealt_anew(streams, rng)
+        assert not expected - trained, (seed, rules)
+        if not job.end.stats.repeated:
+            assert trained == expected, (seed, rules)
+        elif rules.packing != "budget":
+            assert (trained - expected).total() == job.end.stats.repeated, (seed, rules)
+
+
+def test_packed_batches_are_full_until_a_lane_ends_and_budgets_hold():
+    rng = random.Random(0)
+    streams = [[[rng.randrange(3000) for _ in range(1000)] for _ in range(2)] for _ in range(2)]
+    for packing in ("blocks", "budget"):
+        steps = Job(streams, Rules(capacity=64, packing=packing), rng, weight=weight).run()
+        sizes = [sum(stop - start for _, start, stop in batch) for step in steps for batch in step]
+        assert max(sizes) == 64
+        if packing == "blocks":
+            assert sum(size < 64 for size in sizes) <= 4 + 2
+        else:
+            assert all((start, stop) == (0, weight(record)) for record, start, stop in flat(steps))

@@ -1,0 +1,76 @@
+"""The stand-ins that the Trainer iterates in place of the user's loaders."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from torch_dedup.errors import SetupError
+from torch_dedup.pipeline.launcher import Launcher
+from torch_dedup.pipeline.loader import DedupDataLoader
+from torch_dedup.pipeline.recognize import dedup_dataset_of, refuse_hidden_wrapper
+from torch_dedup.pipeline.session import Session
+from torch_dedup.sources.adapt import is_instance
+
+
+def is_dedup_loader(loader: Any) -> bool:
+    """Whether this loader is ours to run. Raises for one that holds the wrapper but could not be exact."""
+    if not isinstance(loader, DataLoader):
+        refuse_hidden_wrapper(loader)
+        return False
+    dataset = dedup_dataset_of(loader.dataset)
+    if dataset is None:
+        return False
+    if is_instance(loader, "torchdata.stateful_dataloader", "StatefulDataLoader"):
+        dataset.state_dict()
+    if type(loader).__iter__ not in (DataLoader.__iter__, DedupDataLoader.__iter__):
+        raise SetupError(
+            f"{type(loader).__name__} has an __iter__ of its own, which could hold batches back. Use a plain "
+            "DataLoader, and do that work in collate_fn or the module's on_before_batch_transfer."
+        )
+    return True
+
+
+class StandIn(DataLoader[Any]):
+    """Has the user's loader's settings, and gives the batches of `session`."""
+
+    def __init__(self, original: DataLoader[Any], launcher: Launcher, session: Session) -> None:
+        hidden = ("commit", "state_dict", "load_state_dict")
+        self.__dict__.update({name: value for name, value in vars(original).items() if name not in hidden})
+        self.original, self.launcher, self.session = original, launcher, session
+        if isinstance(original, DedupDataLoader):
+            original._controls.session = session  # So that its `stats` are live.
+
+    def _open(self) -> Iterator[Any]:
+        self.launcher.refresh(self)
+        return self.session.batches(self.session.open(self.launcher))
+
+
+class EvaluationLoader(StandIn):
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        if self.session.generation >= 0:
+            self.session.commit()
+            self.session.end_pass()
+        return self._open()
+
+
+class TrainingLoader(StandIn):
+    restarted: Callable[["TrainingLoader"], None]
+    owed_pass = -1  # A pass that ended with an epoch, but whose last batches were not in the saved weights.
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        self.restarted(self)
+        return self._with_owed_batches(self._open())
+
+    def _with_owed_batches(self, batches: Iterator[Any]) -> Iterator[Any]:
+        yield from batches
+        if self.session.pass_index == self.owed_pass:
+            self.session.end_pass()
+            yield from self._open()
+
+    # Lightning warns at a resume unless a loader has these. The callback holds the state.
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass

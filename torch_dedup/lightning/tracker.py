@@ -1,0 +1,172 @@
+"""Follows a Trainer's loop, to know which batches the weights hold and where passes end."""
+
+import math
+import weakref
+from itertools import chain
+from typing import Any
+
+from torch_dedup.errors import SetupError
+from torch_dedup.lightning.loaders import TrainingLoader
+from torch_dedup.pipeline.session import Session
+
+
+class Tracker:
+    """The n-th training batch since the fetcher started holds each loader's n-th batch, if it had one."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = weakref.proxy(trainer)
+        self.loaders: list[TrainingLoader] = []
+        self.iterated = False  # Since the loaders were last set up.
+        self.owed: list[int] = []
+        self._bases: dict[Session, int] = {}
+        self._started = self._committed = 0
+        self._in_batch = False
+        self._global_step = 0
+        self._safe: tuple[int, int] | None = None  # Batches in the run and the epoch, at the last commit.
+        self._cycled: list[bool] | None = None
+        self._passes_ended = False
+        # Under manual optimization, the gradients of an epoch's last batches may wait for the next epoch's step.
+        self._carrying = False
+
+    @property
+    def _loop(self) -> Any:
+        return self._trainer.fit_loop
+
+    @property
+    def _progress(self) -> Any:
+        return self._loop.epoch_loop.batch_progress
+
+    @property
+    def _cycle_flags(self) -> list[bool] | None:
+        """Under "max_size_cycle", which loaders have run out in this epoch."""
+        combined = self._loop._combined_loader
+        return None if combined is None else getattr(combined._iterator, "_consumed", None)
+
+    def restarted(self, loader: TrainingLoader) -> None:
+        """Lightning has called `iter()`: to go on with the pass, or to cycle a loader that ran out first."""
+        self.iterated = True
+        session, flags = loader.session, self._cycle_flags
+        if session.exhausted and flags and not all(flags) and self._started and not self._passes_ended:
+            session.end_pass()
+            return
+        if not self._carrying:
+            session.rewind()
+        self._bases[session] = max(session.committed, session.pass_start)
+        self._started = self._committed = 0
+        self._passes_ended = False
+        self._cycled = None
+
+    def begin(self, cycled: list[bool] | None) -> None:
+        self._global_step = self._trainer.global_step
+        self._in_batch = False
+        self._safe = None
+        flags = self._cycle_flags
+        if flags and len(flags) > 1 and any(loader.launcher.rules.scope == "run" for loader in self.loaders):
+            raise SetupError(
+                "With several train loaders Lightning restarts the shorter ones, and one with scope='run' has "
+                "nothing more to give, which would end the epoch early. Use CombinedLoader(loaders, 'max_size')."
+            )
+        if flags and cycled and len(cycled) == len(flags):
+            self._cycled = cycled
+            flags[:] = [now or before for now, before in zip(flags, cycled, strict=True)]
+
+    def start_batch(self) -> None:
+        if self._in_batch:
+            return
+        self._in_batch = True
+        progress = self._progress
+        if self._started == self._committed:
+            self._safe = progress.total.ready - 1, progress.current.ready - 1
+        self._started += 1
+        if self._trainer.accumulate_grad_batches > 1:
+            self._look_ahead()
+
+    def _look_ahead(self) -> None:
+        """With an int `limit_train_batches` Lightning does not prefetch, so it would miss a stream's end and
+        leave the last window unstepped."""
+        fetcher, combined = self._loop._data_fetcher, self._loop._combined_loader
+        if fetcher.length is None or fetcher.done or not hasattr(fetcher, "batches"):
+            return
+        try:
+            fetcher.iterator = chain([next(combined)], iter(combined.__next__, None))
+        except StopIteration:
+            self._progress.is_last_batch = fetcher.done = True
+
+    def end_batch(self) -> None:
+        self.start_batch()  # Lightning skips that hook for a batch of None.
+        self.catch_up()
+        self._in_batch = False
+
+    def catch_up(self) -> None:
+        """A step that a gradient scaler skips moves `global_step`, and fires no optimizer hook."""
+        if self._trainer.global_step != self._global_step:
+            self._global_step = self._trainer.global_step
+            self.stepped()
+
+    def stepped(self, *_: Any) -> None:
+        if self._started == self._committed:
+            return
+        self._committed, self._carrying = self._started, False
+        # With `dataloader_iter`, the module itself fetches, and nothing is prefetched.
+        started = self._started if hasattr(self._loop._data_fetcher, "batches") else math.inf
+        for loader in self.loaders:
+            session = loader.session
+            session.commit(int(min(self._bases[session] + started, session.delivered)) - session.committed)
+        flags = self._cycle_flags
+        self._cycled = list(flags) if flags else None
+        if self._is_last_batch:
+            self._end_passes()
+
+    @property
+    def _is_last_batch(self) -> bool:
+        return bool(self._progress.is_last_batch or self._progress.current.ready == self._trainer.num_training_batches)
+
+    def _end_passes(self, keep_uncommitted: bool = False) -> None:
+        self._passes_ended, self._cycled = True, None
+        for index, loader in enumerate(self.loaders):
+            session = loader.session
+            trained = min(self._bases[session] + self._started, session.delivered)
+            count = trained if keep_uncommitted else session.committed
+            if keep_uncommitted:
+                self.owed[index] = session.pass_index
+            # A pass that Lightning began only to fill a batch that never came has not happened.
+            if count > session.pass_start or session.exhausted:
+                session.end_pass(count)
+
+    def end_epoch(self) -> bool:
+        """Returns whether the epoch found no record at all."""
+        self.catch_up()
+        self._in_batch = False
+        unstepped = self._started > self._committed
+        done = self._loop._data_fetcher.done
+        empty = done and not self._started and not any(loader.session.stats.unique for loader in self.loaders)
+        if done and not self._passes_ended:
+            if not unstepped:
+                self._end_passes()
+            elif not self._trainer.lightning_module.automatic_optimization:
+                self._end_passes(keep_uncommitted=True)
+                self._committed, self._carrying = self._started, True
+        return empty
+
+    def save(self, checkpoint: dict[str, Any]) -> None:
+        """Make the saved batch counts those of the batches that the weights hold."""
+        saved = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")
+        if saved is None or not self.loaders:
+            return
+        counts = saved["total"], saved["current"]
+        if self._started > self._committed and self._safe is not None:
+            for tracker, count in zip(counts, self._safe, strict=True):
+                tracker.update(dict.fromkeys(tracker, count))
+            saved["is_last_batch"] = False
+        elif self._in_batch:
+            # The step came before an exception: save it as `on_train_batch_end` would have.
+            for tracker in counts:
+                tracker.update(started=tracker["ready"], processed=tracker["ready"], completed=tracker["ready"] - 1)
+        elif saved["total"]["ready"] > saved["total"]["processed"] and self._started == self._committed:
+            for tracker in counts:
+                tracker.update(dict.fromkeys(tracker, tracker["completed"]))
+            saved["is_last_batch"] = False
+
+    @property
+    def cycled(self) -> list[bool] | None:
+        return self._cycled

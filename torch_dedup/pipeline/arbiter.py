@@ -1,0 +1,209 @@
+"""The one owner of a job's set. It hears digests and answers with orders; how they travel is not its concern."""
+
+import time
+from collections import defaultdict
+from dataclasses import asdict
+from typing import Any
+
+from torch_dedup.errors import PeerError, SetupError
+from torch_dedup.pipeline.backlog import Backlog, Screen
+from torch_dedup.pipeline.cursor import Cursor, Step
+from torch_dedup.pipeline.ledger import Ledger
+from torch_dedup.pipeline.messages import (
+    TRAINER,
+    Abort,
+    Connect,
+    Failed,
+    Hello,
+    Offer,
+    Rules,
+    Start,
+    Stop,
+    Weights,
+)
+from torch_dedup.pipeline.ranks import missing_ranks
+from torch_dedup.pipeline.schedule import Schedule
+from torch_dedup.pipeline.sieve import make_sieve
+from torch_dedup.pipeline.watch import Watch
+from torch_dedup.sources.exclusion import Exclusion
+
+Outbox = dict[int, dict[int, list[Any]]]  # By rank, then by worker.
+
+
+class Arbiter:
+    """A generation is one `iter()` on all ranks. Messages of any but the newest are ignored."""
+
+    def __init__(self, ledger: Ledger, ranks: int, timeout: float) -> None:
+        self._ledger, self._ranks, self._timeout = ledger, ranks, timeout
+        self.exclusion: Exclusion | None = None
+        self.generation = -1
+        self._hellos: dict[int, dict[int, Hello]] = defaultdict(dict)
+        self._deadline = 0.0
+        self._lost: PeerError | None = None
+        self._connected: set[tuple[int, int]] = set()
+        self._schedule: Schedule | None = None
+        self._changed: set[Backlog] = set()
+        self._outbox: Outbox = defaultdict(lambda: defaultdict(list))
+
+    def hear(self, generation: int, rank: int, worker: int, message: Any) -> None:
+        if isinstance(message, Hello):
+            if generation <= self.generation:
+                late = PeerError(f"Rank {rank} came too late: the others had stopped waiting for it.")
+                self._outbox[rank][TRAINER].append(Abort(late))
+                return
+            if not self._hellos:
+                self._deadline = time.monotonic() + self._timeout
+            self._hellos[generation][rank] = message
+        elif isinstance(message, Abort):
+            if generation == self.generation:
+                self.abort(message)
+        elif generation == self.generation and self._schedule is not None:
+            lane = self._schedule.lanes[self._replicas[rank]][worker]
+            if isinstance(message, Offer):
+                self._watch.offered(lane, message)
+                lane.add(message)
+            elif isinstance(message, Weights):
+                lane.add_weights(message.tokens)
+            elif isinstance(message, Failed):
+                lane.failure = lane.failure or message.reason
+            self._changed.add(lane)
+
+    def lose(self, error: PeerError) -> None:
+        """A rank has left, so no later generation can begin."""
+        self._lost = self._lost or error
+
+    def advance(self) -> Outbox:
+        """Act on all that was heard, and hand out the messages for the current generation."""
+        if self._hellos:
+            self._meet()
+        schedule = self._schedule
+        if schedule is not None and self._changed:
+            changed, self._changed = self._changed, set()
+            schedule.advance(changed)
+            if schedule.end is not None:
+                self._watch.ended()
+                self._tell_trainers(schedule.end)
+                self.cancel()
+            elif schedule.awaited is not None and schedule.awaited.failure:
+                self.abort(Abort(PeerError(schedule.awaited.failure), schedule.step))
+            elif schedule.starved:
+                self._watch.starved()
+        outbox, self._outbox = self._outbox, defaultdict(lambda: defaultdict(list))
+        return outbox
+
+    def cancel(self) -> None:
+        """Stop planning, and free the set: the next `iter()` builds it again from the log."""
+        if self._schedule is not None:
+            self._watch.close()
+            self._schedule.close()
+        self._schedule = None
+        self._changed = set()
+
+    def abort(self, message: Abort) -> None:
+        if self._schedule is not None:
+            for lanes in self._schedule.lanes:
+                for lane in lanes:
+                    lane.send(Stop())
+        self._tell_trainers(message)
+        self.cancel()
+
+    def _tell_trainers(self, message: Any) -> None:
+        for rank in range(self._ranks):
+            self._outbox[rank][TRAINER].append(message)
+
+    def _meet(self) -> None:
+        generation = min(self._hellos)
+        hellos = self._hellos[generation]
+        missing = [rank for rank in range(self._ranks) if rank not in hellos]
+        if missing and not self._lost and time.monotonic() < self._deadline:
+            return
+        self.cancel()
+        self._outbox.clear()
+        self.generation = generation
+        del self._hellos[generation]
+        if self._lost or missing:
+            self.abort(Abort(self._lost or missing_ranks(missing, self._timeout)))
+        else:
+            self._begin([hellos[rank] for rank in range(self._ranks)])
+
+    def _begin(self, hellos: list[Hello]) -> None:
+        rules = _agreed_rules(hellos)
+        self._ledger.check_key(rules.key)
+        groups = defaultdict(list)
+        for rank, hello in enumerate(hellos):
+            groups[hello.replica].append(rank)
+        self._members = [groups[replica] for replica in sorted(groups)]
+        readers = [members[0] for members in self._members]
+        self._replicas = {rank: replica for replica, rank in enumerate(readers)}
+        filters = f"{rules.max_repeats} {rules.audit} {self.exclusion.fingerprint if self.exclusion else ''}"
+        layout = [max(1, hellos[rank].workers) for rank in readers]
+        cursor = self._ledger.head.fitted(layout, filters, [hellos[rank].seeds for rank in readers])
+        if cursor.partial and rules.packing is None:
+            raise SetupError(
+                "The checkpoint was saved in the middle of a packed document, which would be trained on twice. "
+                "Resume with `pack=`, as it was saved."
+            )
+        self._ledger.head = cursor
+        self._watch = Watch(rules, sum(layout), cursor.stats.records)
+        self._schedule = Schedule(
+            cursor,
+            self._screen(rules, cursor),
+            lambda replica, worker, message: self._outbox[readers[replica]][worker].append(message),
+            self._release,
+        )
+        self._changed = {lane for lanes in self._schedule.lanes for lane in lanes}
+        # Skipped records are not seen, so they can neither cancel a commit nor be told from a duplicate.
+        skips = not rules.counts_repeats and not self._tells_replays(rules, cursor)
+        for replica, members in enumerate(self._members):
+            start = Start(
+                cursor.pass_index,
+                cursor.step,
+                cursor.stats._replace(replayed=0),
+                replica,
+                self._members,
+                cursor.seeds[replica],
+                cursor.seeds[0][2],
+                cursor.next_workers.get(replica, 0),
+                dict(cursor.done_parts) if skips else {},
+                {worker: mark for (owner, worker), mark in cursor.bookmarks.items() if skips and owner == replica},
+                self.exclusion.kinds if self.exclusion else frozenset(),
+            )
+            for rank in members:
+                self._outbox[rank][TRAINER].append(start)
+
+    @staticmethod
+    def _tells_replays(rules: Rules, cursor: Cursor) -> bool:
+        """Whether `on_duplicate` needs a second set, since the lanes' places do not say what is a replay."""
+        return rules.reports_duplicates and sum(place.walked for place in cursor.places.values()) < cursor.stats.records
+
+    def _screen(self, rules: Rules, cursor: Cursor) -> Screen:
+        sieve = make_sieve(rules, self._ledger.size(rules.scope), self._tells_replays(rules, cursor))
+        for digests, this_pass in self._ledger.history(rules.scope):
+            sieve.restore(digests, this_pass)
+            if this_pass:
+                self._watch.restored(digests)
+        return Screen(rules, sieve, self.exclusion.digests if self.exclusion else None)
+
+    def _release(self, step: Step, routes: list[tuple[int, int]]) -> None:
+        self._ledger.plan(step)
+        self._watch.stepped()
+        for origin, destination in routes:
+            sender = self._members[origin][0]
+            for rank in self._members[destination]:
+                if rank != sender and (sender, rank) not in self._connected:
+                    self._connected.add((sender, rank))
+                    self._outbox[sender][TRAINER].append(Connect(rank))
+                    self._outbox[rank][TRAINER].append(Connect(sender))
+
+
+def _agreed_rules(hellos: list[Hello]) -> Rules:
+    rules = hellos[0].rules
+    for rank, hello in enumerate(hellos):
+        for name, value in asdict(hello.rules).items():
+            if value != getattr(rules, name):
+                option = {"capacity": "batch size", "shuffle_seed": "shuffle seed"}.get(name, name)
+                raise SetupError(
+                    f"Rank {rank} has {option} {value!r} where rank 0 has {getattr(rules, name)!r}. Build the "
+                    "dataset and the loader with the same options on every rank."
+                )
+    return rules

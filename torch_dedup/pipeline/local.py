@@ -1,0 +1,204 @@
+"""Private channels between a process and its workers: a Unix socket, served by one background thread."""
+
+import asyncio
+import hmac
+import os
+import pickle
+import secrets
+import socket
+import struct
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+_LENGTH = struct.Struct("<Q")
+_SECRET_BYTES = 32
+
+# Held while a server thread works. A fork waits for it, or the child could inherit an import or compiler lock
+# that no thread will ever release.
+_working = threading.RLock()
+os.register_at_fork(before=_working.acquire, after_in_parent=_working.release, after_in_child=_working.release)
+
+
+class Address(NamedTuple):
+    path: str
+    secret: bytes  # Nothing from a client is unpickled until it has sent this.
+
+
+def _frame(message: Any) -> bytes:
+    data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return _LENGTH.pack(len(data)) + data
+
+
+def _take_messages(buffer: bytearray) -> list[Any]:
+    messages = []
+    while len(buffer) >= _LENGTH.size and len(buffer) >= (end := _LENGTH.size + _LENGTH.unpack_from(buffer)[0]):
+        messages.append(pickle.loads(buffer[_LENGTH.size : end]))
+        del buffer[:end]
+    return messages
+
+
+class Client:
+    """A worker's end. Its methods raise ConnectionError once the server has hung up."""
+
+    def __init__(self, address: Address) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        self._socket.settimeout(None)
+        self._buffer = bytearray()
+        try:
+            self._socket.connect(address.path)
+            self._socket.sendall(address.secret)
+        except OSError as error:
+            self.close()
+            raise ConnectionError("The training process has closed its channel.") from error
+
+    def send(self, message: Any) -> None:
+        self._socket.sendall(_frame(message))
+
+    def receive(self, wait: bool = True) -> list[Any]:
+        while not (messages := _take_messages(self._buffer)):
+            try:
+                data = self._socket.recv(1 << 17, 0 if wait or self._buffer else socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                break
+            if not data:
+                raise ConnectionError("The training process has closed its channel.")
+            self._buffer += data
+        return messages
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+class Connection(asyncio.Protocol):
+    """The server's end. Subclasses say what messages mean."""
+
+    def __init__(self, server: "Server") -> None:
+        self._server = server
+        self._buffer = bytearray()
+        self._trusted = False
+
+    def heard(self, message: Any) -> None:
+        raise NotImplementedError
+
+    def left(self) -> None:
+        """The client has gone."""
+
+    def send(self, message: Any) -> None:
+        if not self._transport.is_closing():
+            self._transport.write(_frame(message))
+
+    def hang_up(self) -> None:
+        # Forked workers hold copies of this descriptor, so closing it would not be noticed.
+        with suppress(OSError):
+            self._transport.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
+        self._transport.abort()
+
+    def connection_made(self, transport: Any) -> None:
+        self._transport: asyncio.Transport = transport
+        self._server.connections.add(self)
+
+    def data_received(self, data: bytes) -> None:
+        self._buffer += data
+        if not self._trusted:
+            if len(self._buffer) < _SECRET_BYTES:
+                return
+            if not hmac.compare_digest(self._buffer[:_SECRET_BYTES], self._server.address.secret):
+                self.hang_up()
+                return
+            self._trusted = True
+            del self._buffer[:_SECRET_BYTES]
+        self._server.run(self._hear_all)
+
+    def _hear_all(self) -> None:
+        for message in _take_messages(self._buffer):
+            self.heard(message)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.connections.discard(self)
+        self._server.run(self.left)
+
+
+class Server:
+    """Owns a thread. Whatever runs there needs no lock, and no signal handler can interrupt it."""
+
+    def __init__(self, accept: Callable[["Server"], Connection], on_error: Callable[[Exception], None]) -> None:
+        # An abstract socket has no file that a kill could leave behind.
+        folder = "\0" if sys.platform == "linux" else tempfile.gettempdir() + "/"
+        self.address = Address(f"{folder}dedup-{secrets.token_hex(8)}", secrets.token_bytes(_SECRET_BYTES))
+        self.connections: set[Connection] = set()
+        self._on_error = on_error
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(self.address.path)
+        self._loop = asyncio.SelectorEventLoop()
+        self._closed = False
+        listening: SimpleQueue[None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, args=(accept, listening), name="dedup", daemon=True)
+        self._thread.start()
+        listening.get()
+
+    def _serve(self, accept: Callable[["Server"], Connection], listening: SimpleQueue[None]) -> None:
+        loop = self._loop
+        server = loop.run_until_complete(
+            loop.create_unix_server(lambda: accept(self), sock=self._listener, backlog=socket.SOMAXCONN)
+        )
+        listening.put(None)
+        loop.run_forever()
+        with suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+        server.close()
+        for connection in list(self.connections):
+            connection.hang_up()
+        loop.run_until_complete(asyncio.sleep(0))
+        loop.close()
+        with suppress(OSError, ValueError):
+            os.unlink(self.address.path)
+
+    @property
+    def is_current_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def run(self, function: Callable[..., object], *arguments: Any) -> None:
+        with _working:
+            try:
+                function(*arguments)
+            except Exception as error:
+                self._on_error(error)
+
+    def post(self, function: Callable[..., object], *arguments: Any) -> None:
+        """Run it on the server's thread, soon. Does nothing once the server is closed."""
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self.run, function, *arguments)
+
+    def post_later(self, seconds: float, function: Callable[[], object]) -> None:
+        self._loop.call_later(seconds, self.run, function)
+
+    def call(self, function: Callable[[], T]) -> T:
+        """Run it on the server's thread, and wait. Safe in a signal handler, which a lock would not be."""
+        if self._closed:
+            raise RuntimeError("This dedup loader is closed, because its process is exiting.")
+        outcome: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+
+        def attempt() -> None:
+            try:
+                outcome.put((function(), None))
+            except BaseException as error:
+                outcome.put((None, error))
+
+        self.post(attempt)
+        result, error = outcome.get()
+        if error is not None:
+            raise error
+        return result  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        self._closed = True
+        self.post(self._loop.stop)
+        if not self.is_current_thread:
+            self._thread.join()

@@ -1,0 +1,185 @@
+"""What lanes, trainers and the arbiter say to each other.
+
+A position is a record's index in its lane's stream for this pass. Records never appear here, except in a
+`Parcel`, which goes from a lane to a trainer.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torch_dedup.errors import DedupError
+from torch_dedup.pipeline.stats import Stats
+
+Digests = NDArray[np.uint64]
+Integers = NDArray[np.int64]
+Seeds = tuple[int, int, int]  # For `random`, NumPy and torch.
+
+TRAINER = -1  # Stands in for a worker's number, to address the rank's training process.
+NOBODY = -1  # The destination of an empty turn.
+AT_ONCE = -1  # A step before all others.
+
+
+@dataclass(frozen=True)
+class Rules:
+    """All that decides the schedule. Every rank must bring the same."""
+
+    key: str = ""
+    scope: str = "epoch"
+    capacity: int = 1  # Records in a batch, or tokens when `packing` is set.
+    packing: str | None = None  # "blocks" cuts documents, "budget" keeps them whole.
+    drop_last: bool = False
+    max_repeats: int = 1
+    audit: bool = False
+    reports_duplicates: bool = False
+    shards_itself: bool = False
+    shuffle_seed: int | None = None
+
+    @property
+    def counts_repeats(self) -> bool:
+        return self.audit or self.max_repeats > 1
+
+
+class Hello(NamedTuple):
+    """A trainer has called `iter()`."""
+
+    rules: Rules
+    workers: int
+    replica: int
+    seeds: Seeds
+
+
+class DonePart(NamedTuple):
+    version: int
+    rows: int
+    excluded: int = 0
+
+
+class Bookmark(NamedTuple):
+    """A source's own state at a position."""
+
+    position: int
+    state: bytes
+    excluded: int = 0
+
+
+class Start(NamedTuple):
+    """The arbiter's answer to `Hello`, for one rank and its lanes."""
+
+    pass_index: int
+    step: int
+    stats: Stats
+    replica: int
+    members: list[list[int]]  # The ranks of each replica; the first one reads.
+    seeds: Seeds
+    shared_seed: int
+    first_worker: int
+    done_parts: dict[int, DonePart]
+    bookmarks: dict[int, Bookmark]
+    excluded_kinds: frozenset[Any]
+
+
+class Offer(NamedTuple):
+    """A lane's next records, which follow `skipped` that it did not read."""
+
+    digests: Digests
+    exclusion_digests: Digests | None = None
+    skipped: int = 0
+    skipped_excluded: int = 0
+    finished_part: tuple[int, DonePart] | None = None  # It ends before the skipped records.
+    state: bytes | None = None  # The source's, before `digests`.
+    last: bool = False
+
+
+class More(NamedTuple):
+    """The schedule could use this many records past position `offered`."""
+
+    offered: int
+    records: int
+
+
+class Weigh(NamedTuple):
+    positions: Integers
+
+
+class Weights(NamedTuple):
+    tokens: Integers
+
+
+class Retain(NamedTuple):
+    """Of the chunk that ends at `stop`, only these records can still be ordered."""
+
+    stop: int
+    positions: Integers
+
+
+class Duplicates(NamedTuple):
+    positions: Integers
+
+
+class Order(NamedTuple):
+    """Make a batch. Arrays travel as int64 bytes, which pickle many times faster."""
+
+    step: int
+    destination: int  # A replica, or NOBODY.
+    siblings: int  # How many parcels this rank's lanes make for this step.
+    positions: bytes
+    spans: bytes  # With packing: each document's first token and end.
+    settled: int  # No later order names a position before this.
+    stats: Stats
+
+
+class Stop(NamedTuple):
+    """To a lane: no more orders will come. From a lane: it is leaving in good order."""
+
+
+class Failed(NamedTuple):
+    """A lane can read no further. The job fails once the schedule needs it."""
+
+    reason: str
+
+
+class Abort(NamedTuple):
+    """A trainer that asks for `step` or a later one gets `error`."""
+
+    error: DedupError
+    step: int = AT_ONCE
+
+
+class End(NamedTuple):
+    """The pass has no step `step`."""
+
+    step: int
+    stats: Stats
+
+
+class Connect(NamedTuple):
+    """Batches will travel between this rank and `peer`."""
+
+    peer: int
+
+
+class Taken(NamedTuple):
+    """`rank` has used a batch that it was handed."""
+
+    rank: int
+
+
+@dataclass(slots=True)
+class Parcel:
+    """A batch with its label, which thus stays off the user's object."""
+
+    step: int
+    destination: int = NOBODY
+    siblings: int = 0
+    stats: tuple[int, ...] = ()
+    batch: Any = None
+    sender: int = -1
+
+    def pin_memory(self) -> "Parcel":
+        from torch.utils.data._utils.pin_memory import pin_memory
+
+        self.batch = pin_memory(self.batch)
+        return self

@@ -1,0 +1,132 @@
+"""Messages between ranks, on a gloo group of our own that the job's Store brings together."""
+
+import os
+import pickle
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from torch_dedup.errors import PeerError
+
+_FIRST_BYTES = 1 << 16  # A message's length and start; gloo must know the size of the rest beforehand.
+_HEARTBEAT, _GOODBYE = -1, -2
+_GOODBYE_SECONDS = 20
+
+
+def job_size() -> tuple[int, int]:
+    """This process's rank, and the number of ranks."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+def missing_ranks(ranks: list[int], timeout: float) -> PeerError:
+    return PeerError(
+        f"Rank {', '.join(map(str, ranks))} did not call iter() on this dedup loader within {timeout:g} s. Every "
+        "rank must iterate it, the same number of times. If that rank is only slow, raise `rank_timeout=`."
+    )
+
+
+def _join(timeout: float) -> Any:
+    rank, ranks = job_size()
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store = dist.PrefixStore(f"torch_dedup/{attempt}", dist.distributed_c10d._get_default_store())
+    # Ranks start their loaders in the same order, so a count names the loader.
+    store = dist.PrefixStore(str(store.add(f"loaders/{rank}", 1)), store)
+    store.set(f"here/{rank}", "1")
+    store.add("arrived", 1)
+    deadline, pause = time.monotonic() + timeout, 0.001
+    while store.add("arrived", 0) < ranks:
+        if time.monotonic() > deadline:
+            missing = [other for other in range(ranks) if not store.check([f"here/{other}"])]
+            if missing:
+                raise missing_ranks(missing, timeout)
+        time.sleep(pause := min(2 * pause, 0.1))
+    # Not `new_group`: that is a collective of the training group, and would shift the numbers of later groups.
+    return dist.ProcessGroupGloo(store, rank, ranks, timedelta(seconds=timeout))
+
+
+class Link:
+    """Sends never block. `heard(peer, message)` and `lost(peer, error, in_good_order)` run on other threads."""
+
+    def __init__(
+        self, timeout: float, heard: Callable[[int, Any], None], lost: Callable[[int, PeerError, bool], None]
+    ) -> None:
+        self._group = _join(timeout)
+        self._timeout, self._heard, self._lost = timeout, heard, lost
+        self._outboxes: dict[int, SimpleQueue[bytes | int]] = {}
+        self._threads: list[threading.Thread] = []
+        self._lock = threading.Lock()
+
+    def connect(self, peer: int) -> SimpleQueue[bytes | int]:
+        """Both ranks must do this."""
+        with self._lock:
+            if peer not in self._outboxes:
+                self._outboxes[peer] = SimpleQueue()
+                for work in (self._write, self._read):
+                    self._threads.append(threading.Thread(target=work, args=(peer,), name="dedup link", daemon=True))
+                    self._threads[-1].start()
+            return self._outboxes[peer]
+
+    def send(self, peer: int, message: Any) -> None:
+        self.connect(peer).put(pickle.dumps(message, pickle.HIGHEST_PROTOCOL))
+
+    def _write(self, peer: int) -> None:
+        item: bytes | int = _HEARTBEAT
+        while item != _GOODBYE:
+            try:
+                item = self._outboxes[peer].get(timeout=min(5.0, self._timeout / 4))
+            except Empty:
+                item = _HEARTBEAT
+            length, data = (item, b"") if isinstance(item, int) else (len(item), item)
+            framed = bytearray(length.to_bytes(8, "little", signed=True)) + data
+            try:
+                for piece in torch.frombuffer(framed, dtype=torch.uint8).tensor_split([_FIRST_BYTES]):
+                    if len(piece):
+                        self._group.send([piece], peer, 0).wait()
+            except RuntimeError:
+                return  # The reader meets the same fault, and reports it.
+
+    def _read(self, peer: int) -> None:
+        first = torch.empty(_FIRST_BYTES, dtype=torch.uint8, device="cpu")
+        while True:
+            waiting_since = time.monotonic()
+            try:
+                self._group.recv([first], peer, 0).wait()
+                length = int(first.numpy()[:8].view("<i8")[0])
+                data = first.numpy()[8 : 8 + max(0, length)]
+                if length > len(data):
+                    rest = torch.empty(length - len(data), dtype=torch.uint8, device="cpu")
+                    self._group.recv([rest], peer, 0).wait()
+                    data = np.concatenate([data, rest.numpy()])
+            except RuntimeError:
+                silent = time.monotonic() - waiting_since >= self._timeout
+                what = f"has been silent for {self._timeout:g} s" if silent else "died or lost its connection"
+                self._leave(peer, f"Rank {peer} {what}. Launch again to resume from the last checkpoint.", False)
+                return
+            if length == _GOODBYE:
+                self._leave(peer, f"Rank {peer} has exited, but this rank wants more batches.", True)
+                return
+            if length != _HEARTBEAT:
+                try:
+                    self._heard(peer, pickle.loads(data.data))
+                except Exception as error:
+                    self._lost(peer, PeerError(f"A batch from rank {peer} cannot be unpickled: {error!r}"), False)
+
+    def _leave(self, peer: int, reason: str, in_good_order: bool) -> None:
+        self._outboxes[peer].put(_GOODBYE)
+        self._lost(peer, PeerError(reason), in_good_order)
+
+    def close(self) -> None:
+        """Deliver what was sent, and part. A thread still inside gloo at exit would abort the process."""
+        for outbox in list(self._outboxes.values()):
+            outbox.put(_GOODBYE)
+        deadline = time.monotonic() + _GOODBYE_SECONDS
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(0.0, deadline - time.monotonic()))

@@ -1,0 +1,73 @@
+"""Finds the dedup wrapper in what a loader was given, and refuses stages that come after it."""
+
+from collections.abc import Iterator
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any
+
+from torch.utils.data import IterableDataset, IterDataPipe
+from torch.utils.data.datapipes.datapipe import _IterDataPipeSerializationWrapper
+
+from torch_dedup.errors import SetupError
+from torch_dedup.pipeline.datapipe import DedupIterDataPipe
+from torch_dedup.pipeline.dataset import DedupIterableDataset
+
+_DEPTH = 12
+_WIDTH = 64
+
+
+def dedup_dataset_of(dataset: Any) -> DedupIterableDataset | None:
+    """The wrapper if `dataset` is one, or None if there is none in it."""
+    dataset = _unwrapped(dataset)
+    if isinstance(dataset, DedupIterDataPipe):
+        return dataset.dataset
+    if isinstance(dataset, DedupIterableDataset) and type(dataset).__iter__ is DedupIterableDataset.__iter__:
+        return dataset
+    refuse_hidden_wrapper(dataset)
+    return None
+
+
+def refuse_hidden_wrapper(outer: Any) -> None:
+    if any(isinstance(inner, DedupIterableDataset) for inner in _reachable(outer)):
+        raise SetupError(
+            f"A {type(outer).__name__} comes after the dedup wrapper, so there is no telling which records a "
+            "batch holds, and a resume would lose or repeat some. Make the wrapper the dataset of a DataLoader: "
+            "chain, filter and shuffle before it, map with transform=, pack with pack=, and batch in the loader."
+        )
+
+
+def refuse_later_sharding(dataset: Any) -> None:
+    for stage in _reachable(dataset):
+        shards = isinstance(stage, IterDataPipe) and hasattr(type(stage), "apply_sharding")
+        if shards and any(isinstance(inner, DedupIterableDataset) for inner in _reachable(stage)):
+            raise SetupError("sharding_filter() after dedup() would throw distinct records away. Put it before.")
+
+
+def _unwrapped(dataset: Any) -> Any:
+    return dataset._datapipe if isinstance(dataset, _IterDataPipeSerializationWrapper) else dataset
+
+
+def _reachable(root: Any) -> Iterator[Any]:
+    """The stages that feed `root`, as far as attributes, short lists and closures show them."""
+    seen, level = {id(root)}, [root]
+    for _ in range(_DEPTH):
+        yield from level
+        found = {id(child): child for value in level for child in _children(value, value is root)}
+        level = [child for identity, child in found.items() if identity not in seen]
+        seen.update(found)
+
+
+def _children(value: Any, is_root: bool) -> list[Any]:
+    if isinstance(value, DedupIterableDataset):
+        return []
+    if isinstance(value, list | tuple | dict):
+        return list(value.values() if isinstance(value, dict) else value) if len(value) <= _WIDTH else []
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, MethodType):
+        return [value.__self__]
+    if isinstance(value, FunctionType):
+        return [cell.cell_contents for cell in value.__closure__ or () if cell != type(cell)()]
+    if is_root or isinstance(value, IterableDataset) or hasattr(type(value), "__iter__"):
+        return list(getattr(value, "__dict__", {}).values())
+    return []

@@ -1,0 +1,110 @@
+"""Telling the user what a pass is doing when it is not plain: replaying, wasting work, or finding nothing."""
+
+import sys
+import time
+import warnings
+
+import numpy as np
+from tqdm import tqdm
+
+from torch_dedup.index import DigestSet
+from torch_dedup.pipeline.backlog import Backlog
+from torch_dedup.pipeline.messages import Digests, Offer, Rules
+from torch_dedup.pipeline.schedule import PATIENCE
+
+_SAMPLE = 1 << 16
+_HEAD = 16
+_QUIET_SECONDS = 60
+
+
+class Watch:
+    def __init__(self, rules: Rules, lanes: int, to_replay: int) -> None:
+        self._to_replay = to_replay
+        self._offered = 0
+        self._sample: DigestSet | None = None
+        self._heads: dict[Backlog, bytes] | None = {} if rules.shards_itself and lanes > 1 else None
+        self._full_heads: set[bytes] = set()
+        self._lanes = lanes
+        self._bar = None
+        if to_replay:
+            self._bar = tqdm(
+                desc="torch_dedup: replaying to the checkpoint",
+                total=to_replay,
+                unit=" records",
+                unit_scale=True,
+                delay=2,
+                leave=False,
+                mininterval=0.2 if sys.stderr.isatty() else 10,
+            )
+        self.stepped()
+
+    def restored(self, digests: Digests) -> None:
+        """Remember the first digests committed in this pass, which a replay should meet."""
+        if self._sample is None:
+            self._sample = DigestSet()
+        self._sample.insert(digests[: max(0, _SAMPLE - len(self._sample))])
+
+    def offered(self, lane: Backlog, offer: Offer) -> None:
+        count = offer.skipped + len(offer.digests)
+        self._offered += count
+        if self._bar is not None:
+            self._bar.update(count)
+            if self._offered >= self._to_replay:
+                self.close()
+        if self._sample is not None:
+            if offer.skipped or self._sample.contains(offer.digests).any():
+                self._sample = None
+            elif self._offered >= 2 * min(self._to_replay, 1 << 20) + PATIENCE:
+                self._warn_of_strangers()
+        if self._heads is not None and len(self._heads.get(lane, b"")) < 8 * _HEAD:
+            head = self._heads[lane] = (self._heads.get(lane, b"") + offer.digests[:_HEAD].tobytes())[: 8 * _HEAD]
+            if len(head) == 8 * _HEAD or offer.last:
+                self._compare_head(head)
+
+    def _compare_head(self, head: bytes) -> None:
+        if head in self._full_heads and len(np.unique(np.frombuffer(head, np.uint64))) > 2:
+            self._heads = None
+            warnings.warn(
+                "Several workers or ranks are reading the same records, so the source does not shard itself. "
+                f"The repeats are dropped, but with {self._lanes} readers up to {1 - 1 / self._lanes:.0%} of "
+                "the reading is wasted. Split the source by `torch.utils.data.get_worker_info()` and by rank, "
+                "or pass a list, a map-style dataset or files, which are split for you.",
+                stacklevel=1,
+            )
+        self._full_heads.add(head)
+
+    def _warn_of_strangers(self) -> None:
+        self._sample = None
+        warnings.warn(
+            f"Since the resume, {self._offered:,} records were read and none is among those that the checkpoint "
+            "had trained on. Usually the records change before they reach DedupIterableDataset (augmentation, "
+            "packing, or a random or time field in the key), and then all of them are trained on again: do such "
+            "work in `transform=` or `pack=`. If the data was replaced on purpose, ignore this.",
+            stacklevel=1,
+        )
+
+    def stepped(self) -> None:
+        self._last_news = self._offered
+        self._since = time.monotonic()
+        self._report_at = self._offered + max(4 * PATIENCE * self._lanes, 2 * self._offered, self._to_replay * 2)
+
+    def starved(self) -> None:
+        """No lane has anything new. A source that may be endless cannot be told from a long run of repeats."""
+        if self._bar is None and (self._offered >= self._report_at or time.monotonic() - self._since > _QUIET_SECONDS):
+            self._since, self._report_at = time.monotonic(), 8 * self._offered
+            warnings.warn(
+                f"Nothing new in the last {self._offered - self._last_news:,} records; still reading. If the "
+                "source is endless (resampled shards, `repeat()`, `cycle`), all of it has been trained on and "
+                "this pass will never end: make the source finite, and use epochs to repeat it.",
+                stacklevel=1,
+            )
+
+    def ended(self) -> None:
+        if self._sample is not None and self._offered:
+            self._warn_of_strangers()
+        self.close()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None

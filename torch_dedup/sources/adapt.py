@@ -1,0 +1,61 @@
+"""Decides what kind of source an object is, and thus who shards it."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from torch_dedup.errors import SetupError
+from torch_dedup.sources.base import Source
+from torch_dedup.sources.indexed import IndexedSource, TableSource
+from torch_dedup.sources.streams import PipeSource, StreamSource
+
+
+def is_instance(value: Any, module: str, name: str) -> bool:
+    """`isinstance`, without importing a library of which the value cannot be an instance."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name, ()))
+
+
+def is_path(source: Any) -> bool:
+    """A list of `str` is records, so only a list of `Path`s is files."""
+    if isinstance(source, list | tuple):
+        return bool(source) and all(isinstance(item, os.PathLike) for item in source)
+    return isinstance(source, str | os.PathLike)
+
+
+def as_source(source: Any) -> Source:
+    if isinstance(source, Source):
+        return source
+    if is_path(source):
+        from torch_dedup.sources.file_source import FileSource
+
+        return FileSource(source)
+    # Classes come before duck typing: each of these has methods of the other kind.
+    if is_instance(source, "torch.utils.data", "IterDataPipe"):
+        return PipeSource(source)
+    if is_instance(source, "torch.utils.data", "IterableDataset"):
+        return StreamSource(source)
+    if is_instance(source, "pandas", "DataFrame"):
+        return TableSource(pa.Table.from_pandas(source, preserve_index=False))
+    if isinstance(source, pa.Table | pa.RecordBatch) or is_instance(source, "polars", "DataFrame"):
+        return TableSource(pa.table(source))
+    if isinstance(source, Iterator):
+        raise SetupError(
+            f"The source is a {type(source).__name__}, which can be read only once, so no second epoch or resume "
+            "could work. Pass the function that makes it: `my_generator`, or `lambda: my_generator(args)`."
+        )
+    if isinstance(source, Mapping):
+        raise SetupError(
+            f"The source is a {type(source).__name__}, whose items would be its keys. Pass one split of it, such "
+            "as source['train'], or a list of its records."
+        )
+    if hasattr(source, "__getitem__") and hasattr(source, "__len__"):
+        return IndexedSource(source)
+    if isinstance(source, Iterable) or callable(source):
+        return StreamSource(source)
+    raise SetupError(
+        f"A {type(source).__name__} cannot be a source. Pass a list, a dataset, a path, or a function that "
+        "returns an iterable. A map-style dataset needs both __getitem__ and __len__."
+    )

@@ -1,0 +1,54 @@
+"""Sources that can only be iterated."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+from torch_dedup.errors import SetupError
+from torch_dedup.sources.base import Part, Shard, Source
+
+
+def set_epoch(source: Any, shard: Shard) -> None:
+    if callable(getattr(source, "set_epoch", None)):
+        source.set_epoch(shard.pass_index)
+
+
+class StreamSource(Source):
+    """An iterable, or a function that returns one. Striding it would lose records if it shards itself."""
+
+    shards_itself = True
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def parts(self, shard: Shard) -> list[Part]:
+        set_epoch(self._stream, shard)
+        return [Part(partial(self._read, shard))]
+
+    def _read(self, shard: Shard) -> Iterable[Any]:
+        if isinstance(self._stream, Iterable):
+            return self._stream
+        stream = self._stream()
+        if not isinstance(stream, Iterable) and not hasattr(stream, "__getitem__"):
+            raise SetupError(f"The source function returned a {type(stream).__name__}. It must return an iterable.")
+        set_epoch(stream, shard)
+        return stream  # type: ignore[no-any-return]
+
+
+class PipeSource(Source):
+    """An `IterDataPipe`, sharded and seeded as a DataLoader would if it could see it."""
+
+    shards_itself = True
+
+    def __init__(self, pipe: Any) -> None:
+        self._pipe = pipe
+
+    def parts(self, shard: Shard) -> list[Part]:
+        import torch
+        from torch.utils.data.graph_settings import apply_random_seed, apply_sharding
+
+        # Each rank's share does not depend on its worker count, so ranks may differ in that.
+        apply_sharding(self._pipe, shard.ranks * shard.workers, shard.worker * shard.ranks + shard.rank)
+        generator = torch.Generator().manual_seed(hash((shard.drawn_seed, shard.seed, shard.pass_index)) % 2**32)
+        apply_random_seed(self._pipe, generator)
+        return [Part(lambda: self._pipe)]
