@@ -3,8 +3,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.wal.helpers import KEY, flip, resume, save, segments
+from torch_dedup import DedupDataLoader, DedupIterableDataset
 from torch_dedup.cli import main
 from torch_dedup.hashing import digest_records
 from torch_dedup.wal import Log
@@ -97,6 +99,20 @@ def test_control_characters_are_escaped(cli):
     save("odd.pt", Log(None, "\x1b[2J"), stats={"\x07": 1})
     assert cli("info", "odd.pt").replace("\n", "").isprintable()
     assert cli("find", "odd.pt", "--text", "a", status=2).strip().isprintable()
+
+
+def test_a_real_loaders_checkpoint_answers_for_each_record(cli, tmp_path):
+    (tmp_path / "lines.txt").write_text("".join(f"line {n % 30}\n" for n in range(40)))
+    loader = DedupDataLoader(DedupIterableDataset("lines.txt", key="text"), batch_size=4, wal_dir="real/dedup")
+    steps = {}
+    for step, batch in zip(range(3), loader, strict=False):
+        steps |= dict.fromkeys(batch["text"], step)
+        loader.commit()
+    torch.save({"data": loader.state_dict()}, "real/last.pt")
+    matches = cli("find", "real/last.pt", "--file", "lines.txt", "--json")["matches"]
+    assert {f"line {match['row'] % 30}": match["step"] for match in matches} == steps
+    assert "pass 0, step 3" in cli("info", "real/last.pt")
+    assert "intact; 1 good frame, 12 digests" in cli("verify", "real/last.pt")
 
 
 def test_prune_needs_a_flag(cli, run):

@@ -65,7 +65,5 @@ class Disk:
             if random:
                 rest = path.read_bytes()[len(data) :]
                 cut = random.randint(0, len(rest))
-                data += random.choice(
-                    [rest[:cut], rest[:cut].ljust(len(rest), b"\0"), bytes(cut) + rest[cut:]]
-                )
+                data += random.choice([rest[:cut], rest[:cut].ljust(len(rest), b"\0"), bytes(cut) + rest[cut:]])
             (target / path.name).write_bytes(data)

@@ -38,9 +38,7 @@ def body_start(path):
 def swap_frames(path, _):
     data, start = path.read_bytes(), body_start(path)
     size = format.FRAME_HEADER_BYTES + 80 + int.from_bytes(data[start + 16 : start + 20], "little")
-    path.write_bytes(
-        data[:start] + data[start + size :] + data[start : start + size] if data[start + size :] else b""
-    )
+    path.write_bytes(data[:start] + data[start + size :] + data[start : start + size] if data[start + size :] else b"")
 
 
 DAMAGE = {
@@ -243,9 +241,7 @@ def test_a_power_cut_keeps_all_that_was_synced(disk, tmp_path, monkeypatch, seed
             disk.after_power_cut(after, luck)
             with monkeypatch.context() as patch:
                 patch.setattr(writers, "_sync_entries", lambda _: None)
-                patch.setattr(
-                    log_module, "locate", lambda *_, **__: pytest.fail("not in the surviving folder")
-                )
+                patch.setattr(log_module, "locate", lambda *_, **__: pytest.fail("not in the surviving folder"))
                 assert snapshot is None or entries(resume(snapshot, after / "new/run/dedup")) == synced
                 found = entries(Log.reopen(after / "new/run/dedup", KEY))
             assert found == written[: max(len(found), len(synced))]

@@ -168,9 +168,7 @@ def test_a_history_from_elsewhere_is_brought_into_the_new_folder(tmp_path, embed
     written = write(log, range(3))
     snapshot = log.snapshot(embed)
     (tmp_path / "old").rename(tmp_path / "moved")
-    log = resume(
-        snapshot, tmp_path / "new", search=[] if embed else [tmp_path / "nowhere", tmp_path / "moved"]
-    )
+    log = resume(snapshot, tmp_path / "new", search=[] if embed else [tmp_path / "nowhere", tmp_path / "moved"])
     shutil.rmtree(tmp_path / "moved")
     unchanged = log.snapshot(False)
     later = write(log, [3])
@@ -199,9 +197,7 @@ def test_compacting_keeps_first_commits_and_the_current_pass():
     for pass_index in range(40):
         log.compact(pass_index)
         first, current = [(*when, digest) for digest, when in model.items()], []
-        for step, digests in enumerate(
-            rng.permutation(200 + pass_index).astype(np.uint64)[:200].reshape(-1, 10)
-        ):
+        for step, digests in enumerate(rng.permutation(200 + pass_index).astype(np.uint64)[:200].reshape(-1, 10)):
             log.append(pass_index, 20 * pass_index + step, digests)
             current += [(pass_index, 20 * pass_index + step, digest) for digest in digests.tolist()]
         for *when, digest in current:

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch_dedup.errors import DedupError, SourceError
+from torch_dedup.printing import printable
 
 if TYPE_CHECKING:
     from torch_dedup.wal.audit import PassInfo, Progress
@@ -24,13 +26,9 @@ def register(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     parser = subcommands.add_parser("log", help=about, description=f"{about.capitalize()}.")
     actions = parser.add_subparsers(required=True, metavar="ACTION")
 
-    def add(
-        name: str, run: Callable[[argparse.Namespace], int], about: str, more: str
-    ) -> argparse.ArgumentParser:
+    def add(name: str, run: Callable[[argparse.Namespace], int], about: str, more: str) -> argparse.ArgumentParser:
         action = actions.add_parser(name, help=about, description=f"{about.capitalize()}. {more}")
-        action.add_argument(
-            "path", metavar="PATH", help="a checkpoint, a log folder or a run folder; may be a URL"
-        )
+        action.add_argument("path", metavar="PATH", help="a checkpoint, a log folder or a run folder; may be a URL")
         action.add_argument("--json", action="store_true", help="print one JSON object")
         if name != "prune":
             about = "another place where a checkpoint's log may be"
@@ -44,23 +42,15 @@ def register(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     find = add("find", _find, "tell whether records were trained on, and when", "Exits with 1 if none was.")
     what = find.add_mutually_exclusive_group(required=True)
     what.add_argument("--text", action="append", help="a value of the key's field; may be repeated")
-    what.add_argument(
-        "--record", action="append", type=_record, metavar="JSON", help="a record; may be repeated"
-    )
+    what.add_argument("--record", action="append", type=_record, metavar="JSON", help="a record; may be repeated")
     what.add_argument("--file", metavar="PATH", help="a file, folder or glob of records")
-    find.add_argument(
-        "--key", action="append", metavar="COLUMN", help="the key's columns, if named otherwise here"
-    )
-    find.add_argument(
-        "--limit", type=_count, metavar="N", help="list N matches (default: 20; all with --json)"
-    )
+    find.add_argument("--key", action="append", metavar="COLUMN", help="the key's columns, if named otherwise here")
+    find.add_argument("--limit", type=_count, metavar="N", help="list N matches (default: 20; all with --json)")
 
     more = "Every checkpoint at or below the log folder's parent is kept. Removes nothing without --delete."
     prune = add("prune", _prune, "remove the segments that no checkpoint or live run needs", more)
     prune.add_argument("--delete", action="store_true", help="really remove them")
-    prune.add_argument(
-        "--keep", action="append", default=[], metavar="PATH", help="more checkpoints, or their folder"
-    )
+    prune.add_argument("--keep", action="append", default=[], metavar="PATH", help="more checkpoints, or their folder")
     about = "files or folders that need not stay resumable"
     prune.add_argument("--ignore", action="append", default=[], metavar="PATTERN", help=about)
     about = "on an object store or another machine, a run is live until it is idle this long (default: 7)"
@@ -71,7 +61,10 @@ def _run(action: Callable[[argparse.Namespace], int], arguments: argparse.Namesp
     try:
         return action(arguments)
     except DedupError as error:  # It may quote a checkpoint or a record.
-        raise DedupError(_escape(str(error))) from error
+        message = printable(str(error))
+        if isinstance(error, SourceError) and re.search(r"\w=", message):
+            message += " For such options, use torch_dedup.wal.find(checkpoint, FileSource(path, ...))."
+        raise DedupError(message) from error
 
 
 def _record(text: str) -> Any:
@@ -117,9 +110,7 @@ def _info(arguments: argparse.Namespace) -> int:
         if run.resumed:
             fork = f"; a fork, without its last {run.left_behind:,}" if run.left_behind else ""
             _field("resumed", f"{run.resumed} after {_many(run.inherited_digests, 'digest')}{fork}")
-        _field(
-            "wrote", f"{_many(run.digests, 'digest')}, {_size(run.bytes)} in {_many(run.segments, 'segment')}"
-        )
+        _field("wrote", f"{_many(run.digests, 'digest')}, {_size(run.bytes)} in {_many(run.segments, 'segment')}")
         _say_passes(run.passes)
     return 0
 
@@ -161,16 +152,12 @@ def _find(arguments: argparse.Namespace) -> int:
         if arguments.text:
             found = find_text(arguments.path, records, search=arguments.wal_dir, progress=progress)
         else:
-            found = find(
-                arguments.path, records, key=arguments.key, search=arguments.wal_dir, progress=progress
-            )
+            found = find(arguments.path, records, key=arguments.key, search=arguments.wal_dir, progress=progress)
     total, trained = len(found.trained), int(found.trained.sum())
     limit = 20 if arguments.limit is None and not arguments.json else arguments.limit
     rows = found.trained.nonzero()[0][:limit]
     notes = list(found.notes)
-    if arguments.text and any(
-        _is_json(text) for text, hit in zip(records, found.trained, strict=True) if not hit
-    ):
+    if arguments.text and any(_is_json(text) for text, hit in zip(records, found.trained, strict=True) if not hit):
         notes.append("--text matches text only. For a number or a list, give the record with --record.")
     if arguments.json:
         columns = zip(
@@ -225,11 +212,7 @@ def _say_matches(found: "Found", rows: list[int], records: list[Any]) -> None:
         del line[4]
     widths = [max(map(len, column)) for column in zip(*table, strict=True)]
     for line in table:
-        _say(
-            "  ".join(
-                [*(cell.rjust(width) for cell, width in zip(line[:-1], widths, strict=False)), line[-1]]
-            )
-        )
+        _say("  ".join([*(cell.rjust(width) for cell, width in zip(line[:-1], widths, strict=False)), line[-1]]))
 
 
 def _prune(arguments: argparse.Namespace) -> int:
@@ -261,18 +244,12 @@ def _prune(arguments: argparse.Namespace) -> int:
 def _progress(unit: str) -> Iterator["Progress"]:
     from tqdm import tqdm
 
-    with tqdm(
-        unit=f" {unit}", unit_scale=True, leave=False, delay=0.5, disable=not sys.stderr.isatty()
-    ) as bar:
+    with tqdm(unit=f" {unit}", unit_scale=True, leave=False, delay=0.5, disable=not sys.stderr.isatty()) as bar:
         yield bar.update
 
 
-def _escape(text: str) -> str:
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
 def _say(line: str) -> None:
-    print(_escape(line))
+    print(printable(line))
 
 
 def _field(name: str, value: str) -> None:

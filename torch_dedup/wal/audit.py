@@ -72,9 +72,7 @@ def info(path: StrPath, *, search: Sequence[StrPath] = (), progress: Progress = 
     """The loaders of a checkpoint, or the runs of a log folder, with their passes and counts."""
     folder, is_checkpoint = resolve(path)
     if is_checkpoint:
-        return Info(
-            folder.location, [_loader_info(folder, s, search, progress) for s in saved_states(folder)]
-        )
+        return Info(folder.location, [_loader_info(folder, s, search, progress) for s in saved_states(folder)])
     with reaching(path):
         segments = Segments(folder)
     runs = read_runs(segments)
@@ -100,9 +98,7 @@ def info(path: StrPath, *, search: Sequence[StrPath] = (), progress: Progress = 
     return Info(folder.location, runs=described)
 
 
-def _loader_info(
-    checkpoint: Folder, state: SavedState, search: Sequence[StrPath], progress: Progress
-) -> LoaderInfo:
+def _loader_info(checkpoint: Folder, state: SavedState, search: Sequence[StrPath], progress: Progress) -> LoaderInfo:
     header, folder, extents = find_copy(checkpoint, state, search)
     stats = state.cursor.get("stats")
     return LoaderInfo(
@@ -176,9 +172,7 @@ def _verify_state(
             # Only the folders at hand: a checkpoint from elsewhere should not make us call on its store.
             locate(header._replace(location=_if_local(header.location)), places, check_all=True)
         except LogError as error:
-            verdict.notes.append(
-                f"The checkpoint resumes from its own copy of the log. The other copy: {error}"
-            )
+            verdict.notes.append(f"The checkpoint resumes from its own copy of the log. The other copy: {error}")
 
 
 def _if_local(location: str | None) -> str | None:
@@ -215,9 +209,7 @@ def _verify_folder(segments: Segments, verdict: Verdict, progress: Progress) -> 
         unmet.pop(start, None)
         try:
             end = start
-            for position in segments.positions(
-                name, max((p.offset for p in unmet), default=0), check_all=True
-            ):
+            for position in segments.positions(name, max((p.offset for p in unmet), default=0), check_all=True):
                 end = _tally(end, [position], verdict, progress)
                 unmet.pop(position, None)
         except LogError as error:
@@ -226,6 +218,4 @@ def _verify_folder(segments: Segments, verdict: Verdict, progress: Progress) -> 
         for child in unmet.values():
             verdict.problems.append(str(damaged(label(child), f"it does not continue {name}")))
         if torn := segments[name].end - end.offset:
-            verdict.notes.append(
-                f"{label(name)} ends in {torn:,} bytes of an unfinished write; no harm done."
-            )
+            verdict.notes.append(f"{label(name)} ends in {torn:,} bytes of an unfinished write; no harm done.")

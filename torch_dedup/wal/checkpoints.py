@@ -100,9 +100,7 @@ def _load(checkpoint: Folder) -> Any:
             opened.seek(0)
             mmap = is_zip and not file.remote
             with torch.serialization.safe_globals([(_Inert, name) for name in untrusted]):
-                return torch.load(
-                    file.path if mmap else opened, weights_only=True, map_location="cpu", mmap=mmap
-                )
+                return torch.load(file.path if mmap else opened, weights_only=True, map_location="cpu", mmap=mmap)
     except Exception as error:  # The unpickler raises whatever a damaged file happens to provoke.
         raise LogError(
             f"Cannot read {file.location} as a checkpoint: it is damaged, or still being written, or "

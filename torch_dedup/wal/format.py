@@ -131,8 +131,7 @@ def unpack(magic: bytes, kind: type[_Fields], data: bytes, label: str) -> tuple[
         raise Damage("its checksum is wrong")
     if (version := _PREFIX.unpack_from(data)[1]) != VERSION:
         raise LogError(
-            f"{label} has format version {version}, and this torch_dedup reads version {VERSION}. "
-            "Upgrade torch_dedup."
+            f"{label} has format version {version}, and this torch_dedup reads version {VERSION}. Upgrade torch_dedup."
         )
     try:
         fields: _Fields = _typed(kind, json.loads(data[_PREFIX.size : text_end]))

@@ -112,9 +112,7 @@ class Log:
                 return log
             check_contents(run.contents, key, f"The log in {folder.location}")
             if folder.in_use(run.segments[-1]):
-                raise LogError(
-                    f"The log in {folder.location} is open already. Close it first, or use another folder."
-                )
+                raise LogError(f"The log in {folder.location} is open already. Close it first, or use another folder.")
         extents = segments.chain(run.segments[-1], run.end.offset)
         if run.end.offset > EMBED_BYTES:  # A smaller one is checked as it is loaded.
             check_history(extents, run.end)
@@ -123,9 +121,7 @@ class Log:
         return log
 
     @classmethod
-    def _read_only(
-        cls, contents: Contents, extents: list[Extent], own_start: Position, end: Position
-    ) -> "Log":
+    def _read_only(cls, contents: Contents, extents: list[Extent], own_start: Position, end: Position) -> "Log":
         log = cls(None, contents.key)
         log._contents, log._stored, log._own_start, log._position = contents, extents, own_start, end
         log._copy, log._closed = None, True
@@ -190,9 +186,7 @@ class Log:
         self._encode(self._buffer_pass, np.array(steps, np.int64), sizes, b"".join(pieces))
         self._buffer, self._buffer_bytes = [], 0
 
-    def _encode(
-        self, pass_index: int, steps: NDArray[np.int64], sizes: NDArray[np.int64], data: bytes
-    ) -> None:
+    def _encode(self, pass_index: int, steps: NDArray[np.int64], sizes: NDArray[np.int64], data: bytes) -> None:
         ends = sizes.cumsum()
         for first in range(0, len(data) // 8, FRAME_DIGESTS):
             last = first + FRAME_DIGESTS

@@ -90,9 +90,7 @@ def find_text(
             )
             return np.stack([digest_records(wanted, key), digest_records([{"text": t} for t in wanted], key)])
         if len(fields) > 1:
-            raise DigestError(
-                f"The key is {description}, which a text alone cannot match. Give the whole record."
-            )
+            raise DigestError(f"The key is {description}, which a text alone cannot match. Give the whole record.")
         return digest_records([{fields[0]: text} for text in wanted], key)[None]
 
     return _look_up(named_logs(path, search), digests, progress, notes)
@@ -143,9 +141,7 @@ def _look_up(
     return Found(number >= 0, pass_index, step, number, [name for name, _ in logs], notes)
 
 
-def _first_commits(
-    digests: NDArray[np.uint64], logs: list[tuple[int, Log]], progress: Progress
-) -> NDArray[np.int64]:
+def _first_commits(digests: NDArray[np.uint64], logs: list[tuple[int, Log]], progress: Progress) -> NDArray[np.int64]:
     """Three rows: the log, the pass and the step."""
     from torch_dedup.index import DigestMap
 

@@ -119,9 +119,7 @@ def _live(segments: Segments, idle_days: float) -> dict[str, str]:
     return live
 
 
-def _needed(
-    segments: Segments, ours: list[tuple[str, SnapshotHeader]], live: dict[str, str]
-) -> dict[str, str]:
+def _needed(segments: Segments, ours: list[tuple[str, SnapshotHeader]], live: dict[str, str]) -> dict[str, str]:
     needed: dict[str, str] = {}
 
     def need(name: str | None, reason: str) -> None:
@@ -190,9 +188,7 @@ def _checkpoints(roots: list[Folder], ignore: Sequence[str]) -> Iterator[Folder]
                 listing = {} if size is not None else path.list()
                 if size is not None or SHARDED_META in listing or ".metadata" in listing:
                     yield path
-                    listing = {
-                        n: s for n, s in listing.items() if n != SHARDED_META and not n.endswith(".distcp")
-                    }
+                    listing = {n: s for n, s in listing.items() if n != SHARDED_META and not n.endswith(".distcp")}
                 if "pyvenv.cfg" not in listing:
                     names = (n for n in listing if n != ".git" and not n.endswith((SUFFIX, MARK_SUFFIX)))
                     stack += [(path / name, listing[name]) for name in sorted(names, reverse=True)]

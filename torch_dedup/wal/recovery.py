@@ -104,9 +104,7 @@ def read_runs(segments: Segments) -> list[Run]:
     """Every run that wrote a header, oldest first, and parents always before the runs that resumed them."""
     runs = []
     with reaching(segments.folder.location):
-        groups = {
-            run: names for run, names in group_runs(segments).items() if not segments.is_stillborn(names[0])
-        }
+        groups = {run: names for run, names in group_runs(segments).items() if not segments.is_stillborn(names[0])}
         resumed_at: dict[str, int] = defaultdict(int)
         for header in [segments[name].header for names in groups.values() for name in names]:
             if header.parent is not None:

@@ -77,9 +77,7 @@ class Segments:
         marked = (n.removesuffix(MARK_SUFFIX) + SUFFIX for n in listing if n.endswith(MARK_SUFFIX))
         self.marked = set(filter(is_segment, marked))
         # A mark without its segment shows that the segment is missing.
-        self.names = dict.fromkeys(
-            sorted(self.sizes.keys() | self.marked, key=lambda name: (len(name), name))
-        )
+        self.names = dict.fromkeys(sorted(self.sizes.keys() | self.marked, key=lambda name: (len(name), name)))
         self._read: dict[str, Segment] = {}
         self._fetched_runs: set[str] = set()
 
@@ -175,9 +173,7 @@ class Segments:
             raise self._too_short(segment, synced)
         position = segment.header.start
         bodies_from_pass = 0 if check_all else math.inf
-        for frame, _ in read_frames(
-            [segment.extent(synced)], *position[:2], bodies_from_pass=bodies_from_pass
-        ):
+        for frame, _ in read_frames([segment.extent(synced)], *position[:2], bodies_from_pass=bodies_from_pass):
             yield (position := position.after(frame))
         with suppress(Damage):
             for frame, _ in read_frames([segment.extent(segment.end)], *position[:2]):
