@@ -104,8 +104,8 @@ def read_chunks(records: Iterable[Any] | StrPath) -> Iterator["Chunk"]:
     from torch_dedup.sources.file_source import FileSource
 
     source = FileSource(records) if isinstance(records, str | os.PathLike) else records
-    parts = (part.read() for part in source.parts(Shard())) if isinstance(source, Source) else [source]
-    for items in map(iter, parts):
+    parts: Iterable[Any] = (p.read() for p in source.parts(Shard())) if isinstance(source, Source) else [source]
+    for items in (iter(part) for part in parts):
         for item in items:
             if isinstance(item, Chunk | pa.RecordBatch):
                 yield item if isinstance(item, Chunk) else ArrowChunk(item)
