@@ -71,9 +71,7 @@ def columns(count: int) -> pa.Table:
     return pa.table({"prompt": texts(count, 80), "answer": texts(count, 200), **numbers})
 
 
-def against_polars(
-    work: str, table: pa.Table, key: Key, expression: pl.Expr, bar: float | None = None
-) -> Row:
+def against_polars(work: str, table: pa.Table, key: Key, expression: pl.Expr, bar: float | None = None) -> Row:
     frame = pl.DataFrame(table)
 
     def ours() -> Any:
@@ -107,9 +105,7 @@ def arrow_rows(scale: float) -> Iterator[Row]:
     yield against_polars("2 text columns", data, ["prompt", "answer"], pl.struct("prompt", "answer"))
     yield against_polars("whole rows of 4 columns", data, None, pl.struct(pl.all()))
     tidy = x.str.normalize("NFKC").str.to_lowercase().str.replace_all(r"\s+", " ").str.strip_chars()
-    yield against_polars(
-        "2 KB text, normalized", table(partial(texts, size=2048), 10_000), normalized_text("x"), tidy
-    )
+    yield against_polars("2 KB text, normalized", table(partial(texts, size=2048), 10_000), normalized_text("x"), tidy)
 
 
 def against_loop(work: str, records: list[Any], key: Key, loop: Callable[[list[Any]], list[int]]) -> Row:
@@ -130,9 +126,7 @@ def record_rows(scale: float) -> Iterator[Row]:
     many, few = int(500_000 * scale) + 20, int(10_000 * scale) + 20
     for label, size, count in (("80 B", 80, many), ("2 KB", 2048, 10 * few)):
         records = pa.table({"text": texts(count, size)}).to_pylist()
-        yield against_loop(
-            f"{label} text", records, "text", lambda rows: [xxh3(r["text"].encode()) for r in rows]
-        )
+        yield against_loop(f"{label} text", records, "text", lambda rows: [xxh3(r["text"].encode()) for r in rows])
     yield against_loop(
         "whole dicts of 4 fields",
         columns(10 * few).to_pylist(),
@@ -141,13 +135,9 @@ def record_rows(scale: float) -> Iterator[Row]:
     )
     yield against_loop("integers", list(range(many)), None, lambda rows: [xxh3(r.to_bytes(8)) for r in rows])
     lists = tokens(few, np.int64).to_pylist()
-    yield against_loop(
-        "512 token IDs", lists, None, lambda rows: [xxh3(struct.pack(f"{len(r)}i", *r)) for r in rows]
-    )
+    yield against_loop("512 token IDs", lists, None, lambda rows: [xxh3(struct.pack(f"{len(r)}i", *r)) for r in rows])
     tensors = [torch.from_numpy(np.array(ids)) for ids in lists]
-    yield against_loop(
-        "tensors of 512 token IDs", tensors, None, lambda rows: [xxh3(r.numpy()) for r in rows]
-    )
+    yield against_loop("tensors of 512 token IDs", tensors, None, lambda rows: [xxh3(r.numpy()) for r in rows])
     yield against_loop(
         "2 KB text, normalized",
         records[:few],

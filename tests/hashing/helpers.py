@@ -63,10 +63,7 @@ STRINGS = [(kind, TEXTS) for kind in (pa.string(), pa.large_string(), pa.string_
 LEAVES = [
     *NUMBERS,
     *STRINGS,
-    *(
-        (kind, [text.encode() for text in TEXTS])
-        for kind in (pa.binary(), pa.large_binary(), pa.binary_view())
-    ),
+    *((kind, [text.encode() for text in TEXTS]) for kind in (pa.binary(), pa.large_binary(), pa.binary_view())),
     *((kind, _decimals(kind)) for kind in _DECIMAL_TYPES),
     *((kind, [moment.date() for moment in MOMENTS]) for kind in (pa.date32(), pa.date64())),
     *((pa.timestamp(unit), MOMENTS) for unit in ("s", "ms", "us", "ns")),
@@ -94,9 +91,7 @@ def random_type(rng, depth, leaves=LEAVES, null_rate=0.1):
         kind = pa.list_(item_type, lengths[0]) if shape == "fixed" else maker(item_type)
         make = lambda: [item() for _ in range(rng.choice(lengths))]  # noqa: E731
     elif shape == "struct":
-        fields = dict(
-            zip(rng.sample(["b", "a", "aa", "é", "n" * 256], rng.randint(0, 3)), inner, strict=False)
-        )
+        fields = dict(zip(rng.sample(["b", "a", "aa", "é", "n" * 256], rng.randint(0, 3)), inner, strict=False))
         kind = pa.struct({name: field[0] for name, field in fields.items()})
         make = lambda: {name: field[1]() for name, field in fields.items()}  # noqa: E731
     else:

@@ -51,9 +51,7 @@ def test_both_paths_agree_on_every_code_point(form):
 
 
 def test_both_paths_agree_on_every_character_that_decomposes():
-    composed = [
-        character for character in CHARACTERS[:0x30000] if not unicodedata.is_normalized("NFKD", character)
-    ]
+    composed = [character for character in CHARACTERS[:0x30000] if not unicodedata.is_normalized("NFKD", character)]
     texts = [*composed, *(unicodedata.normalize("NFD", character.upper()) for character in composed)]
     assert_paths_agree(normalized_text(), texts)
 
@@ -71,9 +69,7 @@ def test_all_paths_agree_on_random_text(key, monkeypatch):
         *map(chr, range(128)),
         *"\0\0\u0301\u0323\u0338\u0345\u1100\u1161\u11a8ßİΣǰ\xa0\x85\xa8\ufdfaก😀",
     ]
-    texts = [
-        "".join(rng.choices(plain * rng.choice([1, 50]) + tricky, k=rng.randrange(40))) for _ in range(1000)
-    ]
+    texts = ["".join(rng.choices(plain * rng.choice([1, 50]) + tricky, k=rng.randrange(40))) for _ in range(1000)]
     assert_paths_agree(key, texts)
     monkeypatch.setattr(records, "_kernels_pay", lambda: True)
     for rows in ([*texts, "A\ud800\u0301 \udcc3\udca9"], [*texts, None, ["A"]]):

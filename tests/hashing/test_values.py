@@ -62,6 +62,8 @@ GROUPS = [
     [Decimal(10**40 + 1)],
     [Decimal(10**40 + 2)],
     [1 + 0j, np.complex64(1), complex(1, -0.0)],
+    [[1 - 2j], torch.tensor([1 + 2j]).conj()],
+    [[-2.0], torch.tensor([1 + 2j]).conj().imag],
     [0],
     [0.0, -0.0],
     [NAN, -NAN, np.array(0x7F800001, np.uint32).view(np.float32), Decimal("sNaN")],
@@ -130,6 +132,8 @@ def test_one_text_or_bytes_value_is_hashed_as_it_stands():
 def test_frames_are_a_tag_a_length_and_a_payload():
     one, text = struct.pack("<BQq", 4, 8, 1), struct.pack("<BQ", 1, 2) + b"ab"
     assert digest(1) == xxh3_64_intdigest(one, seed=1) != digest(one)
+    long = np.zeros(100_000, np.uint8)
+    assert digest(long) == xxh3_64_intdigest(struct.pack("<BQ", 8, 100_000) + long.tobytes(), seed=1)
     assert digest((1, "ab"), [1, 0]) == xxh3_64_intdigest(text + one)
 
 
@@ -203,8 +207,7 @@ def test_a_palette_counts_by_its_colours_and_transparency():
 def test_animations_that_open_alike_differ_and_stay_on_their_frame(kind):
     red, green, blue = (Image.new("RGB", (2, 2), colour) for colour in ("red", "lime", "blue"))
     one, other = (
-        Image.open(saved(red, kind, save_all=True, append_images=[last], lossless=True))
-        for last in (green, blue)
+        Image.open(saved(red, kind, save_all=True, append_images=[last], lossless=True)) for last in (green, blue)
     )
     assert digest(one) == digest(one) != digest(other)
     assert one.tell() == 0

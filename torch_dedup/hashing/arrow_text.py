@@ -49,9 +49,7 @@ def _normalize(array: Any, key: NormalizedText, depth: int) -> Any:
     valid = layout.validity(array)
     if pa.types.is_struct(kind):
         children = [_normalize(array.field(index), key, depth + 1) for index in range(kind.num_fields)]
-        return pa.Array.from_buffers(
-            pa.struct(_fields(kind, children)), len(array), [valid], children=children
-        )
+        return pa.Array.from_buffers(pa.struct(_fields(kind, children)), len(array), [valid], children=children)
     if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
         values, rows = layout.used_values(*layout.coded_rows(array))
         indices = pa.Array.from_buffers(pa.int64(), len(rows), [valid, pa.py_buffer(rows)])
@@ -62,9 +60,7 @@ def _normalize(array: Any, key: NormalizedText, depth: int) -> Any:
     children = [items.field(0), _normalize(items.field(1), key, depth + 1)]
     kind = pa.map_(kind.key_type, children[1].type)
     entries = pa.StructArray.from_arrays(children, fields=[kind.key_field, kind.item_field])
-    return pa.Array.from_buffers(
-        kind, len(array), [valid, pa.py_buffer(offsets.astype(np.int32))], children=[entries]
-    )
+    return pa.Array.from_buffers(kind, len(array), [valid, pa.py_buffer(offsets.astype(np.int32))], children=[entries])
 
 
 def _fields(kind: Any, children: list[Any]) -> list[Any]:

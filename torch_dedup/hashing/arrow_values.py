@@ -96,9 +96,7 @@ def _views(array: Any, tag: int) -> Frames:
     sizes = views[:, 0].astype(np.int64) * layout.valid_rows(array)
     addresses = steps(address_of(views) + 4, 16, len(array))[:-1]
     outside = np.flatnonzero(sizes > _INLINE_VIEW_SIZE)
-    data = np.array([(buffer.address, buffer.size) for buffer in array.buffers()[2:]], np.int64).reshape(
-        -1, 2
-    )
+    data = np.array([(buffer.address, buffer.size) for buffer in array.buffers()[2:]], np.int64).reshape(-1, 2)
     homes, starts = views[outside, 2], views[outside, 3]
     if sizes.min() < 0 or ((homes < 0) | (homes >= len(data)) | (starts < 0)).any():
         raise layout.damaged(array)
@@ -177,9 +175,7 @@ def _union(array: Any, depth: int) -> Frames:
     frames = Frames.nulls(len(array))
     for index, code in enumerate(array.type.type_codes):
         rows = np.flatnonzero(codes == code)
-        places = (
-            layout.slots(array, np.int32, 2)[rows].astype(np.int64) if array.type.mode == "dense" else rows
-        )
+        places = layout.slots(array, np.int32, 2)[rows].astype(np.int64) if array.type.mode == "dense" else rows
         frames.put(rows, _gather(array.field(index), places, depth))
     return frames
 

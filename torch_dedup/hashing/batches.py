@@ -57,9 +57,7 @@ def _size(data: Any) -> int:
 def _through_function(chunk: Any, key: Any) -> Iterator[NDArray[np.uint64]]:
     for part in _slices(len(chunk), [chunk]):
         rows = chunk[part]
-        digests = (
-            digest_batch(key.arrow(rows)) if hasattr(key, "arrow") else digest_records(rows.to_pylist(), key)
-        )
+        digests = digest_batch(key.arrow(rows)) if hasattr(key, "arrow") else digest_records(rows.to_pylist(), key)
         if len(digests) != len(rows):
             raise DigestError(f"key.arrow must keep every row, but made {len(digests)} of {len(rows)}.")
         yield digests

@@ -1,6 +1,7 @@
 """The constants of the encoding. Logs store digests, so a change to any of them needs a new version."""
 
 import struct
+from collections.abc import Iterable
 
 from torch_dedup.errors import DigestError
 
@@ -52,6 +53,11 @@ Encoded = tuple[int, bytes]
 def frame(encoded: Encoded) -> bytes:
     tag, payload = encoded
     return HEADER.pack(tag, len(payload)) + payload
+
+
+def join_frames(items: Iterable[Encoded]) -> bytes:
+    """Copies each payload only once."""
+    return b"".join([part for tag, payload in items for part in (HEADER.pack(tag, len(payload)), payload)])
 
 
 def no_encoding(what: str) -> DigestError:

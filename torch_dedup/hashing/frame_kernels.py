@@ -117,9 +117,7 @@ def _as_grid(tag: int, address: int, size: int) -> tuple[int, int, int, int]:
 
 
 @kernel
-def plan_stacks(
-    tags: Array, addresses: Array, sizes: Array, offsets: Array, packed: Array, out: Array
-) -> None:
+def plan_stacks(tags: Array, addresses: Array, sizes: Array, offsets: Array, packed: Array, out: Array) -> None:
     """For each row of items that are numbers or equal grids, finds its packed tag and its size (in `out`)."""
     for row in range(len(packed)):
         first, stop = offsets[row], offsets[row + 1]
@@ -145,9 +143,7 @@ def plan_stacks(
 
 
 @kernel
-def write_stacks(
-    tags: Array, addresses: Array, sizes: Array, offsets: Array, packed: Array, end: int
-) -> None:
+def write_stacks(tags: Array, addresses: Array, sizes: Array, offsets: Array, packed: Array, end: int) -> None:
     """Writes the planned rows one after another, and turns the tags of those with a shape into GRID."""
     for row in range(len(packed)):
         widest, first, stop = packed[row], offsets[row], offsets[row + 1]

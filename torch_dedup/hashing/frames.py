@@ -75,9 +75,7 @@ def running_total(sizes: NDArray[Any], start: int = 0) -> Ints:
 def hash_values(values: Frames) -> NDArray[np.uint64]:
     memory = scratch(HEADER_SIZE + int(values.sizes.max(initial=0)))
     digests = np.empty(len(values), np.int64)
-    frame_kernels.hash_values(
-        values.tags, values.addresses, values.sizes, address_of(memory), native.XXH3, digests
-    )
+    frame_kernels.hash_values(values.tags, values.addresses, values.sizes, address_of(memory), native.XXH3, digests)
     return digests.view(np.uint64)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch_dedup.errors import DigestError
 from torch_dedup.hashing import format as fmt
-from torch_dedup.hashing.format import Encoded, frame
+from torch_dedup.hashing.format import Encoded, frame, join_frames
 
 
 def encode_image(image: Any) -> Encoded:
@@ -48,4 +48,4 @@ def _still(image: Any) -> bytes:
         (fmt.INT, struct.pack("<q", image.height)),
         (fmt.BYTES, image.tobytes()),
     )
-    return b"".join(map(frame, parts))
+    return join_frames(parts)

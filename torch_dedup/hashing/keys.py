@@ -23,9 +23,7 @@ def key_fields(key: object) -> tuple[Field, ...] | None:
     if type(key) is str:
         return (key,)
     if getattr(key, "__qualname__", None) == "normalized_text" and key.__module__.startswith("torch_dedup."):
-        raise DigestError(
-            'normalized_text makes a key: pass key=normalized_text() or normalized_text("text").'
-        )
+        raise DigestError('normalized_text makes a key: pass key=normalized_text() or normalized_text("text").')
     if key is None or callable(key):
         return None
     if isinstance(key, str | Integral):
@@ -61,8 +59,7 @@ def pick(record: Any, field: Field) -> Any:
                 return getattr(record, field)
     size = f" and length {len(record)}" if isinstance(record, list | tuple) else ""
     raise DigestError(
-        f"key= asks for {field!r}, but a record of type {type(record).__name__}{size} has no such field. "
-        + _CHOICES
+        f"key= asks for {field!r}, but a record of type {type(record).__name__}{size} has no such field. " + _CHOICES
     )
 
 

@@ -139,9 +139,7 @@ def _xxh3(address: int | None, size: int, seed: int) -> int:
 
 
 # For wheels of xxhash that export no C functions.
-xxh3_through_python = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint64)(
-    _xxh3
-)
+xxh3_through_python = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint64)(_xxh3)
 
 
 def _find_xxh3() -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torch_dedup.hashing import format as fmt
-from torch_dedup.hashing.format import HEADER, HEADER_SIZE, Encoded, frame
+from torch_dedup.hashing.format import HEADER, HEADER_SIZE, Encoded, join_frames
 
 _DTYPES: dict[int, np.dtype[Any]] = {
     fmt.UINT8S: np.dtype("u1"),
@@ -43,8 +43,8 @@ def pack_array(array: NDArray[Any]) -> Encoded | None:
         tag, array = fmt.BOOLS, array.view(np.uint8) != 0
     else:
         return None
-    flat = tag, array.astype(_DTYPES[tag], copy=False).tobytes()
-    return flat if array.ndim == 1 else _grid(array.shape, flat)
+    array = np.ascontiguousarray(array, _DTYPES[tag])
+    return (tag, array.tobytes()) if array.ndim == 1 else _grid(array.shape, tag, array)
 
 
 def pack_ints(items: Sequence[int]) -> Encoded | None:
@@ -72,7 +72,7 @@ def join_items(items: list[Encoded]) -> Encoded:
         packed = _stack(items)
     else:
         packed = None
-    return packed or (fmt.SEQUENCE, b"".join(map(frame, items)))
+    return packed or (fmt.SEQUENCE, join_frames(items))
 
 
 def _integer_tag(array: NDArray[Any]) -> int | None:
@@ -89,9 +89,9 @@ def _integer_tag(array: NDArray[Any]) -> int | None:
     return fmt.INT64S if high < 2**63 else None
 
 
-def _grid(shape: Sequence[int], flat: Encoded) -> Encoded:
-    head = struct.pack(f"<BQ{len(shape)}qBQ", fmt.INT64S, 8 * len(shape), *shape, flat[0], len(flat[1]))
-    return fmt.GRID, head + flat[1]
+def _grid(shape: Sequence[int], tag: int, numbers: NDArray[Any]) -> Encoded:
+    head = struct.pack(f"<BQ{len(shape)}qBQ", fmt.INT64S, 8 * len(shape), *shape, tag, numbers.nbytes)
+    return fmt.GRID, head + numbers.data
 
 
 def _stack(items: list[Encoded]) -> Encoded | None:
@@ -99,7 +99,7 @@ def _stack(items: list[Encoded]) -> Encoded | None:
     widest = max(tags)
     if len(set(shapes)) > 1 or (widest > fmt.INT64S and min(tags) != widest):
         return None
-    return _grid((len(items), *shapes[0]), (widest, np.concatenate(parts, dtype=_DTYPES[widest]).tobytes()))
+    return _grid((len(items), *shapes[0]), widest, np.concatenate(parts, dtype=_DTYPES[widest]))
 
 
 def _unpack(item: Encoded) -> tuple[tuple[int, ...], int, NDArray[Any]]:

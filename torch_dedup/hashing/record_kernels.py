@@ -82,13 +82,9 @@ def _addresses() -> list[int]:
 _API = np.array(_addresses(), np.int64)
 
 
-def hash_rows(
-    rows: list[Any], fields: tuple[Field, ...] | None, text: bool
-) -> tuple[NDArray[np.uint64], list[int]]:
+def hash_rows(rows: list[Any], fields: tuple[Field, ...] | None, text: bool) -> tuple[NDArray[np.uint64], list[int]]:
     """The digests, and the rows that have none yet. With `text`, only text and bytes values are hashed."""
-    picks = [
-        (id(field), field if type(field) is int and abs(field) < 2**62 else 2**62) for field in fields or ()
-    ]
+    picks = [(id(field), field if type(field) is int and abs(field) < 2**62 else 2**62) for field in fields or ()]
     digests, done = np.empty(len(rows), np.int64), np.zeros(len(rows), np.uint8)
     memory = native.scratch(_CELLS if text else _CELLS + _STACK + 2 * _ROOM)
     (_hash_texts if text else _hash_records)(

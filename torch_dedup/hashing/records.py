@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from torch_dedup.hashing import format as fmt
-from torch_dedup.hashing.format import frame
+from torch_dedup.hashing.format import HEADER, frame, join_frames
 from torch_dedup.hashing.keys import Field, Key, key_fields, pick
 from torch_dedup.hashing.normalize import NormalizedText
 from torch_dedup.hashing.values import encode
@@ -21,6 +21,7 @@ from torch_dedup.hashing.values import encode
 _PATIENCE_SECONDS = 0.25
 _PATIENCE_WITH_NUMBA_SECONDS = 0.01
 _MIN_KERNEL_ROWS = 32
+_STREAMED_BYTES = 1 << 16
 _ARRAY_BLOCK_ROWS = 256
 _TEXT_BLOCK_CHARACTERS = 1 << 20
 _PLAIN = frozenset({str, bytes, int, float, bool, type(None), list, tuple, dict})
@@ -57,12 +58,16 @@ def _kernels_pay() -> bool:
 def _digest(record: Any, fields: tuple[Field, ...] | None) -> int:
     if fields is not None:
         if len(fields) > 1:
-            return xxh3_64_intdigest(b"".join([frame(encode(pick(record, field))) for field in fields]))
+            return xxh3_64_intdigest(join_frames([encode(pick(record, field)) for field in fields]))
         record = pick(record, fields[0])
     tag, payload = encode(record)
     if tag == fmt.TEXT or tag == fmt.BYTES:
         return xxh3_64_intdigest(payload)
-    return xxh3_64_intdigest(frame((tag, payload)), fmt.VALUE_SEED)
+    if len(payload) < _STREAMED_BYTES:
+        return xxh3_64_intdigest(frame((tag, payload)), fmt.VALUE_SEED)
+    state = xxh3_64(HEADER.pack(tag, len(payload)), fmt.VALUE_SEED)
+    state.update(payload)
+    return state.intdigest()
 
 
 def _interpreted(rows: list[Any], fields: tuple[Field, ...] | None) -> NDArray[np.uint64]:
@@ -84,9 +89,7 @@ def _compiled(rows: list[Any], fields: tuple[Field, ...] | None) -> NDArray[np.u
         from torch_dedup.hashing.record_columns import hash_array_records
 
         parts = [(block, hash_array_records(block, fields)) for block in _blocks(rows, _ARRAY_BLOCK_ROWS)]
-        return np.concatenate(
-            [_interpreted(block, fields) if part is None else part for block, part in parts]
-        )
+        return np.concatenate([_interpreted(block, fields) if part is None else part for block, part in parts])
     if not kinds <= _PLAIN:
         return _interpreted(rows, fields)
 

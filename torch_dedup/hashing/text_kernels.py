@@ -1,9 +1,11 @@
 """Normalizes many texts at once.
 
 Arrow's Unicode tables are not Python's, so its string functions would disagree with the path for records.
-Here a kernel handles ASCII, and Python handles all other text of a column in one call. That is exact, because
+Here a kernel handles ASCII, and Python handles the rest, whatever rows it came from. That is exact, because
 no ASCII character combines with what precedes it.
 """
+
+import re
 
 import numpy as np
 
@@ -14,6 +16,8 @@ from torch_dedup.hashing.normalize import NormalizedText
 from torch_dedup.kernels import kernel
 
 _WIDE_SPACES = [space for space in map(chr, range(0x80, 0x3001)) if space.isspace()]
+# Python is quick over text that is already normal, so one odd character must not spoil the whole column.
+_PIECE = re.compile(r".{1,256}[^\0]*", re.DOTALL)
 _ONES = 0x0101_0101_0101_0101
 _HIGH_BITS = 0x80 * _ONES - 2**64
 _SPACE = 32
@@ -24,7 +28,7 @@ def normalize_texts(texts: Frames, key: NormalizedText) -> Frames:
     size = int(texts.sizes.sum())
     runs = scratch(2 * size)  # At worst, a separator for each byte.
     runs_size = _copy_runs(texts.addresses, texts.sizes, address_of(runs))
-    folded = key.fold(str(runs[:runs_size].data, "utf-8", "surrogateescape"))
+    folded = "".join(map(key.fold, _PIECE.findall(str(runs[:runs_size].data, "utf-8", "surrogateescape"))))
     if key.whitespace:
         for space in _WIDE_SPACES:
             folded = folded.replace(space, " ")
@@ -65,9 +69,7 @@ def _copy_runs(addresses: Ints, sizes: Ints, target: int) -> int:
 
 
 @kernel
-def _splice(
-    addresses: Ints, sizes: Ints, runs: int, case: bool, whitespace: bool, target: int, offsets: Ints
-) -> None:
+def _splice(addresses: Ints, sizes: Ints, runs: int, case: bool, whitespace: bool, target: int, offsets: Ints) -> None:
     end = target
     for row in range(len(sizes)):
         start, stop, row_start = addresses[row], addresses[row] + sizes[row], end

@@ -114,21 +114,24 @@ def _memoryview(value: memoryview, depth: int) -> Encoded:
 
 
 def _tensor(value: Any, depth: int) -> Encoded:
-    try:
-        # A copy, because `numpy` would leave the user's tensor unable to resize.
-        return _array(value.clone().numpy(force=True), depth)
-    except (TypeError, RuntimeError):
-        pass  # NumPy has no such layout or type.
     if value.is_nested:
         return _sequence(value.unbind(), depth)
     try:
-        dense = value.dequantize() if value.is_quantized else value.detach().to_dense()
-        if dense.is_floating_point() or dense.is_complex():
-            dense = dense.cpu().cdouble() if dense.is_complex() else dense.cpu().double()
-        array = dense.clone().numpy(force=True)
+        # Not `numpy()`, which would leave the user's tensor unable to resize.
+        array = np.from_dlpack(value.resolve_neg())
+    except (TypeError, RuntimeError, BufferError):
+        array = _converted_tensor(value)
+    return _array(array, depth)
+
+
+def _converted_tensor(value: Any) -> Any:
+    """For gradients, other devices, and the layouts and types that NumPy lacks."""
+    try:
+        plain = (value.dequantize() if value.is_quantized else value).detach().to_dense().cpu()
+        plain = plain.cdouble() if plain.is_complex() else plain.double() if plain.is_floating_point() else plain
+        return plain.clone().numpy(force=True)
     except (TypeError, RuntimeError) as error:
         raise no_encoding(f"A {value.dtype} tensor on device '{value.device}'") from error
-    return _array(array, depth)
 
 
 def _flat(encoder: Callable[[Any], Encoded]) -> _Encoder:
