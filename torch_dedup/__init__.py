@@ -1,8 +1,9 @@
 """Train on each distinct record exactly once, across workers, ranks and crashes."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+from torch_dedup.pipeline.registration import register_datapipe
 
 if TYPE_CHECKING:
     from torch_dedup.hashing import digest, digest_batch, normalized_text
@@ -58,5 +59,4 @@ def __dir__() -> list[str]:
     return __all__
 
 
-if "torch" in sys.modules:
-    import_module(f"{__name__}.pipeline.datapipe")  # Adds `pipe.dedup(...)`.
+register_datapipe()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch.utils.data import IterDataPipe, functional_datapipe
+from torch.utils.data.datapipes.datapipe import _IterDataPipeSerializationWrapper
 
 
 @functional_datapipe("dedup")
@@ -13,6 +14,9 @@ class DedupIterDataPipe(IterDataPipe[Any]):  # type: ignore[misc]
     def __init__(self, source_datapipe: IterDataPipe[Any], **options: Any) -> None:
         from torch_dedup.pipeline.dataset import DedupIterableDataset
 
+        if isinstance(source_datapipe, IterDataPipe) and not options.get("fast_forward"):
+            # As a DataLoader does, so that a pipe with lambdas reaches spawned workers where dill is installed.
+            source_datapipe = _IterDataPipeSerializationWrapper(source_datapipe)
         self.source_datapipe = source_datapipe
         self.dataset = DedupIterableDataset(source_datapipe, **options)
 

@@ -47,9 +47,10 @@ class Reader:
         """About `size` more records, or as many as the source gives at once."""
         finished, skipped, excluded = None, 0, 0
         if self._parts is None:
-            self._parts = iter(self._dataset.open_source().parts(self._shard))
+            self._source: Any = self._dataset.open_source()
+            self._parts = iter(self._source.parts(self._shard))
             if self._bookmark is not None:
-                self._dataset.source.load_state_dict(_load(self._bookmark.state))
+                self._source.load_state_dict(_load(self._bookmark.state))
                 skipped, excluded = self._bookmark.position, self._bookmark.excluded
         while True:
             if self._chunker is None:
@@ -105,7 +106,7 @@ class Reader:
         if not self._dataset.fast_forward or not self._rows:
             return None
         buffer = io.BytesIO()
-        torch.save(self._dataset.source.state_dict(), buffer)
+        torch.save(self._source.state_dict(), buffer)
         if not self._state_checked:
             _load(buffer.getvalue())
             self._state_checked = True

@@ -1,5 +1,6 @@
 """Finds the dedup wrapper in what a loader was given, and refuses stages that come after it."""
 
+import traceback
 from collections.abc import Iterator
 from functools import partial
 from types import FunctionType, MethodType
@@ -12,7 +13,7 @@ from torch_dedup.errors import SetupError
 from torch_dedup.pipeline.datapipe import DedupIterDataPipe
 from torch_dedup.pipeline.dataset import DedupIterableDataset
 
-_DEPTH = 12
+_DEPTH = 12  # Of objects between one stage and the next.
 _WIDTH = 64
 
 
@@ -43,25 +44,35 @@ def refuse_later_sharding(dataset: Any) -> None:
             raise SetupError("sharding_filter() after dedup() would throw distinct records away. Put it before.")
 
 
+def refuse_stateful_loader(dataset: DedupIterableDataset) -> None:
+    """Without workers, or behind a later stage, only the stack shows that torchdata's loader is iterating."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    if any(module.startswith("torchdata.stateful_dataloader") for module in modules):
+        dataset.state_dict()
+
+
 def _unwrapped(dataset: Any) -> Any:
     return dataset._datapipe if isinstance(dataset, _IterDataPipeSerializationWrapper) else dataset
 
 
 def _reachable(root: Any) -> Iterator[Any]:
     """The stages that feed `root`, as far as attributes, short lists and closures show them."""
-    seen, level = {id(root)}, [root]
-    for _ in range(_DEPTH):
-        yield from level
-        found = {id(child): child for value in level for child in _children(value, value is root)}
-        level = [child for identity, child in found.items() if identity not in seen]
-        seen.update(found)
+    seen, queue = {id(root)}, [(root, 0)]
+    for value, depth in queue:
+        yield value
+        for child in _children(value, value is root) if depth < _DEPTH else ():
+            if id(child) not in seen:
+                seen.add(id(child))
+                queue.append((child, 0 if isinstance(child, IterableDataset) else depth + 1))
 
 
 def _children(value: Any, is_root: bool) -> list[Any]:
     if isinstance(value, DedupIterableDataset):
         return []
     if isinstance(value, list | tuple | dict):
-        return list(value.values() if isinstance(value, dict) else value) if len(value) <= _WIDTH else []
+        items = value.values() if isinstance(value, dict) else value
+        # A long list is records, unless it begins with a stage.
+        return list(items) if len(value) <= _WIDTH or isinstance(next(iter(items)), IterableDataset) else []
     if isinstance(value, partial):
         return [value.func, value.args, value.keywords]
     if isinstance(value, MethodType):

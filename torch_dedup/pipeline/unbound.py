@@ -30,6 +30,9 @@ Judge = Callable[[Digests, Digests | None], tuple[Integers, Integers | None]]
 
 
 def iterate(dataset: "DedupIterableDataset", commons: Commons) -> Iterator[Any]:
+    from torch_dedup.pipeline.recognize import refuse_stateful_loader
+
+    refuse_stateful_loader(dataset)
     if dataset.pack is not None:
         raise SetupError("pack= makes whole batches, which needs DedupDataLoader, or DedupCallback under Lightning.")
     info = get_worker_info()
@@ -43,7 +46,7 @@ def count_records(dataset: "DedupIterableDataset") -> int:
     from torch_dedup.pipeline.sieve import make_sieve
 
     current = OpenPass(dataset, 0, make_sieve(Rules(max_repeats=dataset.max_repeats)), 1)
-    reader, count = Reader(dataset, Shard(), current.kinds), 0
+    reader, count = Reader(dataset, Shard(whole=True), current.kinds), 0
     while not (offer := reader.read(MAX_RECORDS)[0]).last:
         count += len(offer.digests if dataset.audit else current.judge(*offer[:2])[0])
     return count

@@ -1,8 +1,7 @@
 """Decides what kind of source an object is, and thus who shards it."""
 
 import os
-import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -10,12 +9,10 @@ import pyarrow as pa
 from torch_dedup.errors import SetupError
 from torch_dedup.sources.base import Source
 from torch_dedup.sources.indexed import IndexedSource, TableSource
-from torch_dedup.sources.streams import PipeSource, StreamSource
+from torch_dedup.sources.libraries import is_instance, library_source
+from torch_dedup.sources.streams import PipeSource, StreamSource, refuse_mapping
 
-
-def is_instance(value: Any, module: str, name: str) -> bool:
-    """`isinstance`, without importing a library of which the value cannot be an instance."""
-    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name, ()))
+__all__ = ["as_source", "is_instance", "is_path"]
 
 
 def is_path(source: Any) -> bool:
@@ -33,6 +30,8 @@ def as_source(source: Any) -> Source:
 
         return FileSource(source)
     # Classes come before duck typing: each of these has methods of the other kind.
+    if (known := library_source(source)) is not None:
+        return known
     if is_instance(source, "torch.utils.data", "IterDataPipe"):
         return PipeSource(source)
     if is_instance(source, "torch.utils.data", "IterableDataset"):
@@ -46,11 +45,7 @@ def as_source(source: Any) -> Source:
             f"The source is a {type(source).__name__}, which can be read only once, so no second epoch or resume "
             "could work. Pass the function that makes it: `my_generator`, or `lambda: my_generator(args)`."
         )
-    if isinstance(source, Mapping):
-        raise SetupError(
-            f"The source is a {type(source).__name__}, whose items would be its keys. Pass one split of it, such "
-            "as source['train'], or a list of its records."
-        )
+    refuse_mapping(source)
     if hasattr(source, "__getitem__") and hasattr(source, "__len__"):
         return IndexedSource(source)
     if isinstance(source, Iterable) or callable(source):

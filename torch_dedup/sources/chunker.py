@@ -40,7 +40,7 @@ class Chunker:
             self._started = True
             records += islice(self._items, 1)
             if records and isinstance(records[0], _BULK):
-                self._chunks = _bulk_chunks(chain(records, self._items))
+                self._chunks = bulk_chunks(chain(records, self._items))
             elif records:
                 first = RecordChunk(records[:1])
                 self._witness = first, int(self._digests(first)[0])
@@ -87,7 +87,7 @@ class Chunker:
             )
 
 
-def _bulk_chunks(items: Iterable[Any]) -> Iterator[Chunk]:
+def bulk_chunks(items: Iterable[Any]) -> Iterator[Chunk]:
     for item in items:
         if not isinstance(item, _BULK):
             raise SourceError(f"The source gave Arrow batches and then a {type(item).__name__}. Give only one kind.")

@@ -32,6 +32,10 @@ class Chunk(ABC):
     @abstractmethod
     def arrow(self) -> pa.RecordBatch: ...
 
+    def keyed(self, key: Key) -> "Chunk":
+        """The rows as `key` reads them, where that differs from how the user gets them."""
+        return self
+
 
 class RecordChunk(Chunk):
     def __init__(self, records: Sequence[Any]) -> None:

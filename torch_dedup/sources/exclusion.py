@@ -75,7 +75,7 @@ def _same_order(description: str, key: Key) -> bool:
 
 
 def _hashed(source: Any, key: Key, kinds: set[str]) -> Iterator[NDArray[np.uint64]]:
-    for part in as_source(source).parts(Shard()):
+    for part in as_source(source).parts(Shard(whole=True)):
         chunker = Chunker(part.read(), lambda chunk: _with_field(chunk, key).digests(key))
         sampled = 0
         try:
@@ -102,6 +102,7 @@ def _with_field(chunk: Chunk, key: Key) -> Chunk:
     field = _one_field(key)
     if field is None:
         return chunk
+    chunk = chunk.keyed(key)
     first = chunk.take(np.zeros(1, np.int64)).records()[0]
     if isinstance(first, str | bytes | int | float):
         return RecordChunk([{field: value} for value in chunk.records()])

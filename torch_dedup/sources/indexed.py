@@ -61,23 +61,24 @@ class IndexedSource(Source):
 
 
 class TableSource(Source):
-    """An Arrow table in memory."""
+    """An Arrow table in memory, or these `rows` of it in this order."""
 
-    def __init__(self, table: pa.Table) -> None:
-        self._table = table
+    def __init__(self, table: pa.Table, rows: NDArray[np.integer[Any]] | None = None) -> None:
+        self._table, self._rows = table, rows
 
     def parts(self, shard: Shard) -> list[Part]:
         return [Part(partial(self._read, shard))]
 
     def _read(self, shard: Shard) -> Iterator[pa.Table]:
-        table = self._table
-        if not shard.shuffle and shard.ranks * shard.workers == 1:
+        table, chosen = self._table, self._rows
+        if chosen is None and not shard.shuffle and shard.ranks * shard.workers == 1:
             yield table
             return
         batches = table.to_batches()
         starts = np.cumsum([0, *map(len, batches)])
         block = max(1, min(MAX_RECORDS, MAX_BYTES * len(table) // max(1, table.nbytes)))
-        for indices in lane_indices(len(table), shard, block):
+        for indices in lane_indices(len(table if chosen is None else chosen), shard, block):
+            indices = indices if chosen is None else chosen[indices].astype(np.int64)
             # `Table.take` would first join the table's chunks, every time.
             owners = starts.searchsorted(indices, "right") - 1
             order = owners.argsort(kind="stable")

@@ -16,7 +16,7 @@ _SAMPLE = 256
 
 def kinds_of(chunk: Chunk, key: Key) -> list[frozenset[str]]:
     """For the first records, the kind of each value that the key reads."""
-    records = chunk.take(np.arange(min(len(chunk), _SAMPLE))).records()
+    records = chunk.take(np.arange(min(len(chunk), _SAMPLE))).keyed(key).records()
     return [frozenset(_describe(record, key)) for record in records]
 
 

@@ -1,0 +1,213 @@
+"""Rows of `datasets` in their two forms: as they are hashed, and as the user's own iteration gives them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from datasets import DownloadConfig, Features
+from datasets.features.features import require_decoding
+from datasets.formatting import CustomFormatter, PythonFormatter, TensorFormatter, format_table
+from datasets.utils.file_utils import xopen
+from numpy.typing import NDArray
+
+from torch_dedup.errors import DigestError, SetupError, SourceError
+from torch_dedup.hashing import Key, key_columns
+from torch_dedup.hashing.keys import missing_field
+from torch_dedup.sources.chunks import ArrowChunk, Chunk, RecordChunk, as_indices
+
+
+class View:
+    """A dataset's features and format."""
+
+    def __init__(
+        self, features: Any, formatter: Any, columns: list[str] | None = None, all_columns: bool = False
+    ) -> None:
+        self.features, self.formatter = features or {}, formatter
+        self._columns, self._all_columns = columns, all_columns
+        self.encoded_columns = {
+            name for name, feature in self.features.items() if any(map(_is_encoded, _leaves(feature)))
+        }
+        self._plain = type(formatter) is PythonFormatter and not require_decoding(formatter.features or {})
+
+    def shown(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        if self._columns is None or self._all_columns:
+            return batch
+        return batch.select([name for name in batch.schema.names if name in self._columns])
+
+    def formatted_rows(self, batch: pa.RecordBatch) -> list[Any]:
+        if self._plain and not self._all_columns:
+            return ArrowChunk(self.shown(batch)).records()
+        table = pa.Table.from_batches([batch])
+        return [
+            format_table(table.slice(row, 1), 0, self.formatter, self._columns, self._all_columns)
+            for row in range(len(table))
+        ]
+
+    def formatted_example(self, example: dict[str, Any]) -> Any:
+        example = self.formatter.python_features_decoder.decode_row(example)
+        return self.formatter.recursive_tensorize(example) if isinstance(self.formatter, TensorFormatter) else example
+
+    def contents(self, row: Mapping[str, Any], names: Iterable[str], stored: bool) -> dict[str, Any]:
+        """The row with each file's bytes in its place. `stored` says that JSON is still text."""
+        return {**row, **{name: self._content(self.features[name], row[name], stored) for name in names if name in row}}
+
+    def _content(self, feature: Any, value: Any, stored: bool) -> Any:
+        if value is None:
+            return None
+        if isinstance(feature, dict) and isinstance(value, Mapping):
+            return {name: self._content(feature.get(name), item, stored) for name, item in value.items()}
+        if hasattr(feature, "feature") and isinstance(value, list):
+            return [self._content(feature.feature, item, stored) for item in value]
+        if _is_file(feature):
+            value = getattr(value, "_hf_encoded", value)  # Decoded audio and video remember their file.
+            if isinstance(value, Mapping):
+                return self._read(value["path"]) if value.get("bytes") is None else value["bytes"]
+        elif stored and _is_encoded(feature):
+            return feature.decode_example(value)
+        return value
+
+    def _read(self, path: str | None) -> bytes | None:
+        if path is None:
+            return None
+        tokens = self.formatter.token_per_repo_id or {}
+        token = next((token for repository, token in tokens.items() if repository in path), None)
+        try:
+            with xopen(path, "rb", download_config=DownloadConfig(token=token)) as file:
+                return bytes(file.read())
+        except OSError as error:
+            raise SourceError(
+                f"The dataset names the file {path}, which cannot be read ({error}). Restore it, or filter its row out."
+            ) from error
+
+
+class _Deferred(Chunk):
+    """Columns are hashed as stored. A key function gets what the user would, since it is written for that."""
+
+    view: View
+
+    def digests(self, key: Key) -> NDArray[np.uint64]:
+        return self.keyed(key).digests(key)
+
+    def _encoded_in(self, key: Key) -> set[str]:
+        columns = key_columns(key)
+        named = columns is not None and self.view.features.keys() >= set(columns)
+        return self.view.encoded_columns.intersection(columns or ()) if named else self.view.encoded_columns
+
+
+class StoredChunk(_Deferred):
+    def __init__(self, batch: pa.RecordBatch, view: View) -> None:
+        self.batch, self.view = batch, view
+
+    def __len__(self) -> int:
+        return int(self.batch.num_rows)
+
+    def digests(self, key: Key) -> NDArray[np.uint64]:
+        names = self.batch.schema.names
+        missing = [name for name in key_columns(key) or () if name not in names]
+        if missing and isinstance(self.view.formatter, CustomFormatter):
+            raise DigestError(f"{missing_field(missing[0], names)} Columns are read before with_transform runs.")
+        return super().digests(key)
+
+    def keyed(self, key: Key) -> Chunk:
+        if _is_function(key):
+            return RecordChunk(self.records())
+        batch = self.batch if key_columns(key) else self.view.shown(self.batch)
+        left = set()
+        for name in self._encoded_in(key).intersection(batch.schema.names):
+            column = batch.column(name)
+            embedded = pc.struct_field(column, "bytes") if _is_file(self.view.features[name]) else None
+            if embedded is not None and embedded.null_count == column.null_count:
+                batch = batch.set_column(batch.schema.get_field_index(name), name, embedded)
+            else:
+                left.add(name)
+        return _Contents(ArrowChunk(batch), self.view, left, stored=True) if left else ArrowChunk(batch)
+
+    def take(self, rows: NDArray[np.int64]) -> "StoredChunk":
+        return StoredChunk(self.batch.take(as_indices(rows)), self.view)
+
+    def records(self) -> list[Any]:
+        return self.view.formatted_rows(self.batch)
+
+    def arrow(self) -> pa.RecordBatch:
+        if isinstance(self.view.formatter, CustomFormatter):
+            raise SetupError("output= gives stored columns, and would skip with_transform. Move that to transform=.")
+        return self.view.shown(self.batch)
+
+
+class ExampleChunk(_Deferred):
+    def __init__(self, examples: Sequence[dict[str, Any]], view: View) -> None:
+        self._examples, self.view = RecordChunk(examples), view
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    def keyed(self, key: Key) -> Chunk:
+        if _is_function(key):
+            return RecordChunk(self.records())
+        names = self._encoded_in(key)
+        stored = self.view.formatter.features is not None
+        return _Contents(self._examples, self.view, names, stored) if names else self._examples
+
+    def take(self, rows: NDArray[np.int64]) -> "ExampleChunk":
+        return ExampleChunk(self._examples.take(rows).records(), self.view)
+
+    def records(self) -> list[Any]:
+        return [self.view.formatted_example(example) for example in self._examples.records()]
+
+    def arrow(self) -> pa.RecordBatch:
+        return self._examples.arrow()
+
+
+class _Contents(Chunk):
+    """Rows whose files are read when they are hashed, one row's at a time."""
+
+    def __init__(self, rows: Chunk, view: View, names: set[str], stored: bool) -> None:
+        self._rows, self._view, self._names, self._stored = rows, view, names, stored
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def _each(self) -> Iterable[dict[str, Any]]:
+        return (self._view.contents(row, self._names, self._stored) for row in self._rows.records())
+
+    def digests(self, key: Key) -> NDArray[np.uint64]:
+        return np.array([RecordChunk([row]).digests(key)[0] for row in self._each()], np.uint64)
+
+    def take(self, rows: NDArray[np.int64]) -> "_Contents":
+        return _Contents(self._rows.take(rows), self._view, self._names, self._stored)
+
+    def records(self) -> list[Any]:
+        return list(self._each())
+
+    def arrow(self) -> pa.RecordBatch:
+        return RecordChunk(self.records()).arrow()
+
+
+def without_decoding(features: Any) -> Any:
+    features = deepcopy(features)
+    for leaf in filter(_is_encoded, _leaves(features)):
+        leaf.decode = False
+    return Features(features)  # Made anew, since it remembers which columns it decodes.
+
+
+def _leaves(feature: Any) -> list[Any]:
+    if isinstance(feature, dict):
+        return [leaf for child in feature.values() for leaf in _leaves(child)]
+    return _leaves(feature.feature) if hasattr(feature, "feature") else [feature]
+
+
+def _is_file(feature: Any) -> bool:
+    """An image, audio, video, PDF or the like: its bytes, its path, or both."""
+    stored = getattr(feature, "pa_type", None)
+    return hasattr(feature, "decode_example") and isinstance(stored, pa.StructType) and "bytes" in stored.names
+
+
+def _is_encoded(feature: Any) -> bool:
+    return _is_file(feature) or bool(require_decoding(feature))
+
+
+def _is_function(key: Key) -> bool:
+    return callable(key) and not hasattr(key, "arrow")
