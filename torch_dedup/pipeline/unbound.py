@@ -30,9 +30,6 @@ Judge = Callable[[Digests, Digests | None], tuple[Integers, Integers | None]]
 
 
 def iterate(dataset: "DedupIterableDataset", commons: Commons) -> Iterator[Any]:
-    from torch_dedup.pipeline.recognize import refuse_stateful_loader
-
-    refuse_stateful_loader(dataset)
     if dataset.pack is not None:
         raise SetupError("pack= makes whole batches, which needs DedupDataLoader, or DedupCallback under Lightning.")
     info = get_worker_info()
@@ -53,6 +50,9 @@ def count_records(dataset: "DedupIterableDataset") -> int:
 
 
 def _in_this_process(dataset: "DedupIterableDataset", commons: Commons) -> Iterator[Iterable[Any]]:
+    from torch_dedup.pipeline.recognize import refuse_stateful_loader
+
+    refuse_stateful_loader(dataset)
     current = commons.begin(dataset, 1)
     drawn_seed = int(torch.randint(2**31, (), device="cpu")) if dataset.shards_itself else 0
     shard = Shard(pass_index=current.index, shuffle=dataset.shuffle, seed=dataset.seed, drawn_seed=drawn_seed)
@@ -69,7 +69,7 @@ def _not_given(digests: Digests, items: Iterator[Any]) -> Digests:
 
 
 def _in_a_worker(dataset: "DedupIterableDataset", commons: Commons, info: Any, nth: int) -> Iterator[Iterable[Any]]:
-    from torch_dedup.pipeline.recognize import refuse_later_sharding
+    from torch_dedup.pipeline.recognize import refuse_later_sharding, refuse_stateful_loader
 
     if commons.origin is None:
         raise SetupError(
@@ -77,6 +77,7 @@ def _in_a_worker(dataset: "DedupIterableDataset", commons: Commons, info: Any, n
             "records. Make it before the DataLoader, and give it a function that opens the source."
         )
     refuse_later_sharding(info.dataset)
+    refuse_stateful_loader(dataset)
     if nth == 1:
         leave_nothing_behind()
     address, launch = commons.origin
