@@ -47,8 +47,7 @@ frame = (pl.scan_parquet if format == "parquet" else pl.scan_ndjson)(glob)
 # The peers do less: no repeat counts, previews, order or table of duplicates.
 SCAN = {
     "ours": _OURS.format("'scan', folder"),
-    "DuckDB": _DUCKDB
-    + "_, unique = duckdb.execute(f\"SELECT count(*), count(DISTINCT text) FROM '{glob}'\").fetchone()",
+    "DuckDB": _DUCKDB + "_, unique = duckdb.sql(f\"SELECT count(*), count(DISTINCT text) FROM '{glob}'\").fetchone()",
     "Polars": _POLARS + "_, unique = frame.select(pl.len(), pl.col('text').n_unique()).collect().row(0)",
 }
 COPY = {
@@ -104,13 +103,9 @@ def write_data(folder: Path, rows: int, width: int) -> int:
     letters = list("abcdefghijklmnopqrstuvwxyz")
     words = ["".join(random.choice(letters, size)) + " " for size in random.integers(2, 10, 20_000)]
     words[40], words[300] = "\n", '"'
-    prose = np.frombuffer(
-        "".join(words[n % len(words)] for n in random.zipf(1.1, 2_000_000)).encode(), np.uint8
-    )
+    prose = np.frombuffer("".join(words[n % len(words)] for n in random.zipf(1.1, 2_000_000)).encode(), np.uint8)
     distinct = rows * 4 // 5
-    texts = random.permutation(
-        np.concatenate([np.arange(distinct), random.integers(0, distinct, rows - distinct)])
-    )
+    texts = random.permutation(np.concatenate([np.arange(distinct), random.integers(0, distinct, rows - distinct)]))
     windows = np.lib.stride_tricks.sliding_window_view(prose, width)
     for format in "parquet", "jsonl":
         (folder / format).mkdir()
@@ -142,12 +137,7 @@ def measure(job: str, folder: Path, format: str, distinct: int, python: str = sy
         raise RuntimeError(done.stderr[-2000:])
     unique, kilobytes = map(int, done.stdout.split()[-2:])
     if out.is_file():
-        unique = (
-            (pl.scan_parquet if format == "parquet" else pl.scan_ndjson)(out)
-            .select(pl.len())
-            .collect()
-            .item()
-        )
+        unique = (pl.scan_parquet if format == "parquet" else pl.scan_ndjson)(out).select(pl.len()).collect().item()
     if unique != distinct:
         raise RuntimeError(f"{unique} distinct records, not {distinct}, from:{job}")
     shutil.rmtree(out.parent)
@@ -194,9 +184,7 @@ def run(scale: float) -> list[Row]:
                         speed >= 2,
                     )
     if not has_datatrove:
-        rows.append(
-            Row("`copy` beside datatrove", "", "not run: set DATATROVE_PYTHON to a Python that has it")
-        )
+        rows.append(Row("`copy` beside datatrove", "", "not run: set DATATROVE_PYTHON to a Python that has it"))
     return rows
 
 

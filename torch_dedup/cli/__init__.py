@@ -21,9 +21,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _Parser(
-        prog="torch-dedup", description="Find duplicates, and ask what a checkpoint was trained on."
-    )
+    parser = _Parser(prog="torch-dedup", description="Find duplicates, and ask what a checkpoint was trained on.")
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in _COMMANDS:
         command.register(subcommands)

@@ -27,9 +27,9 @@ def register(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]")
 
 @inputs.naming_flags()
 def _run(arguments: argparse.Namespace) -> int:
+    source, exclude = inputs.open_inputs(arguments)
     from torch_dedup.offline.copying import copy
 
-    source, exclude = inputs.open_inputs(arguments)
     options = {
         "overwrite": arguments.overwrite,
         "threads": arguments.threads,

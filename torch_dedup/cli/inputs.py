@@ -1,7 +1,10 @@
 """The options that say what to read, which `scan` and `copy` share."""
 
 import argparse
+import os
+import platform
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -14,6 +17,8 @@ if TYPE_CHECKING:
 # How to say on the command line what an error says in Python; the longer first.
 _FLAGS = {
     "header=[names] and skip_lines=1": "--names and --skip-lines 1",
+    "exclude_key=": "--key",
+    "FileSource has a schema=": "--schema is given",
     "quoting=False": "--no-quoting",
     "quoting=True": "--quoting",
     "overwrite=True": "--overwrite",
@@ -53,6 +58,10 @@ def add_options(parser: argparse.ArgumentParser, *, exclude: str) -> None:
 
 def open_inputs(arguments: argparse.Namespace) -> tuple["FileSource", list[Any] | None]:
     """The files to read, and what to exclude. Excluded data is read with the same options."""
+    if sys.platform == "linux" and platform.machine() == "x86_64" and "pyarrow" not in sys.modules:
+        # Arrow's default allocator keeps some 50 MB a thread unused. Arrow reads this as it loads.
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "jemalloc")
+    from torch_dedup.offline.inputs import Several
     from torch_dedup.sources.file_source import FileSource
     from torch_dedup.sources.formats.listing import classify
 
@@ -78,7 +87,7 @@ def open_inputs(arguments: argparse.Namespace) -> tuple["FileSource", list[Any] 
         forced = promised is None or any(classify(file.path)[0] == promised for file in source.files)
         return FileSource(path, format=arguments.format if forced else None, **options)
 
-    return source, [open_excluded(path) for path in arguments.exclude]
+    return source, Several(map(open_excluded, arguments.exclude))
 
 
 @contextmanager

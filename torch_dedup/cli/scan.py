@@ -36,12 +36,12 @@ def register(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]")
 
 @inputs.naming_flags()
 def _run(arguments: argparse.Namespace) -> int:
+    source, exclude = inputs.open_inputs(arguments)
     from torch_dedup.offline.plotting import check_plot, plot
     from torch_dedup.offline.scanning import scan
 
     if arguments.plot:
         check_plot(arguments.plot)
-    source, exclude = inputs.open_inputs(arguments)
     options = {"top": arguments.top, "threads": arguments.threads, "progress": sys.stderr.isatty()}
     report = scan(source, arguments.key, exclude=exclude, **options)
     if arguments.json:
@@ -67,9 +67,7 @@ def _describe(report: "ScanReport", key: list[str] | None) -> Iterator[str]:
         ("empty keys", report.empty_keys, ""),
     ]
     if report.excluded is not None:
-        totals.append(
-            ("excluded", report.excluded, f"{share(report.excluded)}, {report.excluded_unique:,} distinct")
-        )
+        totals.append(("excluded", report.excluded, f"{share(report.excluded)}, {report.excluded_unique:,} distinct"))
     for name, count, note in totals:
         yield f"{name:<10}  {count:>{len(f'{report.records:,}')},}  {note}".rstrip()
     if len(report.files) > 1:
@@ -80,18 +78,18 @@ def _describe(report: "ScanReport", key: list[str] | None) -> Iterator[str]:
     for hint in report.hints:
         names = " and ".join(map(repr, hint.columns))
         flags = " ".join(
-            f"--key={shlex.quote(name)}" if name.startswith("-") else f"--key {shlex.quote(name)}"
-            for name in hint.key
+            f"--key={shlex.quote(name)}" if name.startswith("-") else f"--key {shlex.quote(name)}" for name in hint.key
         )
         records = "record differs" if hint.duplicates == 1 else "records differ"
         yield ""
         yield f"At least {hint.duplicates:,} more {records} from an earlier one only in {names}."
-        yield f"To count those as duplicates, pass {flags if len(hint.key) <= _MOST_KEY_FLAGS else '--key for each other column'}"
+        remedy = flags if len(hint.key) <= _MOST_KEY_FLAGS else "--key for each other column"
+        yield f"To count those as duplicates, pass {remedy}"
 
 
 def _describe_files(report: "ScanReport") -> Iterator[str]:
     files = report.files
-    folder = os.path.commonprefix([file.path for file in files]).rpartition("/")[0]
+    folder = os.path.commonprefix([file.path for file in files]).rpartition("/")[0]  # noqa: RUF071 (URLs too)
     if hidden := max(0, len(files) - _MOST_FILES):
         files = sorted(files, key=lambda file: -file.duplicate_rate)[:_MOST_FILES]
     rows = [
@@ -99,7 +97,7 @@ def _describe_files(report: "ScanReport") -> Iterator[str]:
             f"{file.records:,}",
             f"{file.duplicates:,}",
             f"{file.duplicate_rate:.1%}",
-            file.path[len(folder) + 1 :],
+            file.path.removeprefix(f"{folder}/") if folder else file.path,
         )
         for file in files
     ]

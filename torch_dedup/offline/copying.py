@@ -21,14 +21,14 @@ from torch_dedup.hashing import ENCODING_VERSION, Key, describe_key
 from torch_dedup.index import DigestSet
 from torch_dedup.offline.inputs import Files, Inputs
 from torch_dedup.offline.journal import DUPLICATE, EXCLUDED, KEPT, LEDGER_ROW, Journal, Ledger, Segment, seal
-from torch_dedup.offline.outputs import Encoded, JsonlOutput, Output, ParquetOutput, SchemaTooNarrow, unify
+from torch_dedup.offline.outputs import Encoded, JsonlOutput, Output, ParquetOutput, SchemaTooNarrow, as_batch, unify
 from torch_dedup.offline.parallel import in_order
 from torch_dedup.offline.references import write_references
 from torch_dedup.sources.file_source import FileSource, PathLike
 from torch_dedup.sources.formats.base import CHUNK_BYTES
 from torch_dedup.sources.formats.listing import REFERENCES_SUFFIX, classify, list_files
 
-_CHUNKS_AHEAD = 6
+_CHUNKS_AHEAD = 3
 _MOST_CHUNKS_IN_SEGMENT = 256  # So that a stretch of duplicates is not done twice after a kill.
 
 
@@ -99,9 +99,7 @@ def copy(
         os.replace(journal.folder / "references", references)
         journal.publish(tail, target)
     kept, duplicates, excluded = run.fates.tolist()
-    return CopyReport(
-        int(per_file.sum()), kept, duplicates, excluded, run.resumed, str(target), str(references)
-    )
+    return CopyReport(int(per_file.sum()), kept, duplicates, excluded, run.resumed, str(target), str(references))
 
 
 def _local_files(exclude: Any) -> list[str]:
@@ -119,9 +117,7 @@ def _local_files(exclude: Any) -> list[str]:
 def _check_target(target: Path, references: Path, inputs: list[str], overwrite: bool) -> None:
     for path in filter(Path.exists, (target, references)):
         if any(os.path.exists(each) and path.samefile(each) for each in inputs):
-            raise SetupError(
-                f"{path} is one of the inputs, which are never overwritten. Name another output."
-            )
+            raise SetupError(f"{path} is one of the inputs, which are never overwritten. Name another output.")
         if path.is_dir():
             raise SetupError(f"{path} is a folder. Name a file as the output.")
     if target.exists() and not overwrite:
@@ -146,7 +142,8 @@ class _Run:
         if begun and begun["job"] == self._job:
             schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(begun["schema"])))
         else:
-            schema = unify(islice((schema for piece in pieces for schema in self._schemas(piece)), 1))
+            first = self._inputs.first_chunk()
+            schema = as_batch(first).schema if first else pa.schema([])
         try:
             return self.to(ParquetOutput(schema), schema)
         except SchemaTooNarrow:
@@ -169,7 +166,7 @@ class _Run:
         with ThreadPoolExecutor(self._inputs.threads) as pool, closing(self._segments(output)) as segments:
             for segment in segments:
                 pending.append(pool.submit(encode, *segment))
-                while pending and (pending[0].done() or len(pending) > self._inputs.threads):
+                while pending and (pending[0].done() or len(pending) >= max(2, self._inputs.threads)):
                     self._journal.append(*pending.popleft().result())
             for future in pending:
                 self._journal.append(*future.result())
@@ -177,7 +174,7 @@ class _Run:
         return output
 
     def _schemas(self, piece: int) -> Iterator[pa.Schema]:
-        return (chunk.arrow().schema for chunk in self._inputs.read(piece))
+        return (as_batch(chunk).schema for chunk in self._inputs.read(piece))
 
     def _segments(self, output: Output) -> Generator[tuple[Segment, Ledger, list[Any]], None, None]:
         """Where segments end depends on the records alone, so a resumed copy makes the same ones."""
@@ -190,7 +187,7 @@ class _Run:
                 yield _Converted(piece, number, chunk.digests(self._key), output.convert(chunk))
 
         def close_segment() -> tuple[Segment, Ledger, list[Any]]:
-            return Segment(piece, number, list(records.items())), np.concatenate(ledgers), rows
+            return Segment(*position, list(records.items())), np.concatenate(ledgers), rows
 
         pieces = range(first_piece, len(inputs.pieces))
         converted = in_order(convert, pieces, threads=inputs.threads, ahead=_CHUNKS_AHEAD)
@@ -198,7 +195,7 @@ class _Run:
         ledgers, rows, size = [], [], 0
         with closing(converted), inputs.progress("copy", self._progress) as advance:
             for piece, number, digests, chunk in converted:
-                ledger = self._decide(digests)
+                position, ledger = (piece, number), self._decide(digests)
                 self.fates += np.bincount(ledger["fate"], minlength=3)
                 kept = np.flatnonzero(ledger["fate"] == KEPT)
                 records[inputs.file_of_piece[piece]] += len(digests)
@@ -216,15 +213,13 @@ class _Run:
         ledger = np.empty(len(digests), LEDGER_ROW)
         ledger["digest"] = digests
         ledger["fate"] = np.where(self._seen.insert(digests), KEPT, DUPLICATE)
-        if self._inputs.excluded is not None:
-            ledger["fate"][self._inputs.excluded.contains(digests)] = EXCLUDED
+        ledger["fate"][self._inputs.excluded(digests)] = EXCLUDED
         return ledger
 
     def _replay(self, ledger: Ledger) -> bool:
         """Takes over a segment, unless the excluded records have changed in a way that bears on it."""
         digests = np.ascontiguousarray(ledger["digest"])
-        excluded = self._inputs.excluded or DigestSet()
-        if (excluded.contains(digests) != (ledger["fate"] == EXCLUDED)).any():
+        if (self._inputs.excluded(digests) != (ledger["fate"] == EXCLUDED)).any():
             return False
         self.fates += np.bincount(self._decide(digests)["fate"], minlength=3)
         return True

@@ -94,9 +94,7 @@ def _encode(kind: int, value: Any) -> bytes:
         return _varint(value << 1 ^ value >> 63)
     if kind in (_LIST, _SET):
         item, items = value
-        head = (
-            bytes([len(items) << 4 | item]) if len(items) < 15 else bytes([0xF0 | item]) + _varint(len(items))
-        )
+        head = bytes([len(items) << 4 | item]) if len(items) < 15 else bytes([0xF0 | item]) + _varint(len(items))
         return head + b"".join(_encode(item, each) for each in items)
     encoded, previous = [], 0
     for number, (kind, field) in sorted(value.items()):

@@ -6,14 +6,12 @@ from typing import Any
 from uuid import UUID
 
 import numpy as np
-from numpy.typing import NDArray
 
 from torch_dedup.index import DigestSet
+from torch_dedup.offline.buckets import Digests
 from torch_dedup.offline.report import Hint
 from torch_dedup.sources.chunks import ArrowChunk, Chunk
 from torch_dedup.sources.formats.jsonl import JsonChunk
-
-Digests = NDArray[np.uint64]
 
 SAMPLE_ROWS = 256
 _MOST_SUSPECTS = 3
@@ -33,6 +31,7 @@ class HintFinder:
         groups = [[name] for name in suspects] + [suspects] * (len(suspects) > 1)
         self._groups = [group for group in groups if len(group) < len(self._names)]
         self._seen = [DigestSet() for _ in self._groups]
+        self._wholes = DigestSet()
         self._found = [0] * len(self._groups)
 
     def digests(self, chunk: Chunk) -> list[Digests]:
@@ -43,13 +42,24 @@ class HintFinder:
         others = ([name for name in batch.schema.names if name not in group] for group in self._groups)
         return [ArrowChunk(batch.select(names or batch.schema.names)).digests(None) for names in others]
 
-    def add(self, digests: list[Digests], new: NDArray[np.bool_]) -> None:
-        for number, (seen, partial) in enumerate(zip(self._seen, digests, strict=True)):
-            partial = partial[new]
-            repeated = ~seen.insert(partial) if len(seen) < _MOST_REMEMBERED else seen.contains(partial)
-            self._found[number] += int(np.count_nonzero(repeated))
+    def add(self, whole: Digests, partial: list[Digests]) -> None:
+        if not self._groups:
+            return
+        # Rows that repeat as a whole are duplicates already.
+        new = self._wholes.insert(whole) if len(self._wholes) < _MOST_REMEMBERED else None
+        for number, (seen, digests) in enumerate(zip(self._seen, partial, strict=True)):
+            if new is not None:
+                self._found[number] += int(np.count_nonzero(~seen.insert(digests[new])))
+            else:
+                # Later rows may repeat each other as a whole, unseen. So each match counts once.
+                rows = np.flatnonzero(seen.contains(digests))
+                matches = np.unique(digests[rows[~self._wholes.contains(whole[rows])]])
+                seen.remove(matches)
+                self._found[number] += len(matches)
 
-    def hints(self) -> list[Hint]:
+    def finish(self) -> list[Hint]:
+        self._seen.clear()
+        self._wholes.clear()
         hints = [
             Hint(group, found, [name for name in self._names if name not in group])
             for group, found in zip(self._groups, self._found, strict=True)

@@ -6,6 +6,9 @@ from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from torch_dedup.errors import SetupError
 from torch_dedup.hashing import Key, check_key
 from torch_dedup.index import DigestSet
@@ -14,6 +17,10 @@ from torch_dedup.sources.chunks import Chunk
 from torch_dedup.sources.file_source import FileSource, PathLike
 
 Files = FileSource | PathLike | Iterable[PathLike]
+
+
+class Several(list[Any]):
+    """Several things to exclude. A plain list would be read as records."""
 
 
 class Inputs:
@@ -27,14 +34,30 @@ class Inputs:
         self.paths = [file.path for file in self.source.files]
         numbers = {path: number for number, path in enumerate(self.paths)}
         self.file_of_piece = [numbers[file.path] for file, _ in self.pieces]
-        self.excluded: DigestSet | None = None
-        if exclude is not None:
-            from torch_dedup.sources.exclusion import load_excluded
-
-            self.excluded = load_excluded(exclude, key)
+        self.exclude = exclude if isinstance(exclude, Several) else Several([] if exclude is None else [exclude])
+        self._excluded = [self._load(each, key) for each in self.exclude]
 
     def read(self, piece: int, needed: list[str] | None = None) -> Iterator[Chunk]:
         return self.source.read_piece(*self.pieces[piece], needed)
+
+    def first_chunk(self) -> Chunk | None:
+        return next((chunk for piece in range(len(self.pieces)) for chunk in self.read(piece)), None)
+
+    def excluded(self, digests: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        found = np.zeros(len(digests), np.bool_)
+        for each in self._excluded:
+            found |= each.contains(digests)
+        return found
+
+    def _load(self, exclude: Any, key: Key) -> DigestSet:
+        from torch_dedup.sources.exclusion import load_exclusion
+        from torch_dedup.sources.kinds import check_comparable
+
+        exclusion = load_exclusion(exclude, key)
+        if exclusion.kinds and (chunk := self.first_chunk()):
+            chunk.digests(key)  # A missing column is reported with its file.
+            check_comparable(chunk, key, exclusion.kinds)
+        return exclusion.digests
 
     @contextmanager
     def progress(self, label: str, shown: bool) -> Iterator[Callable[[int, int], None]]:

@@ -58,9 +58,7 @@ class Journal(ExitStack):
             fcntl.flock(self._journal, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             self.close()
-            raise SetupError(
-                f"Another copy is writing {target}. Wait for it, or choose another name."
-            ) from None
+            raise SetupError(f"Another copy is writing {target}. Wait for it, or choose another name.") from None
         self._output = self.enter_context(open(self.output_path, "a+b"))  # noqa: SIM115
         self._ledger = self.enter_context(open(self.folder / "ledger", "a+b"))  # noqa: SIM115
 

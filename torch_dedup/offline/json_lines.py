@@ -7,14 +7,15 @@ from typing import NamedTuple
 from uuid import UUID
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from torch_dedup.errors import SourceError
 from torch_dedup.kernels import kernel
-from torch_dedup.sources.chunks import Chunk
+from torch_dedup.sources.chunks import Chunk, to_python
 from torch_dedup.sources.formats.json_scan import Ints, line_offsets
 from torch_dedup.sources.formats.jsonl import JsonChunk
-from torch_dedup.sources.formats.search import LF, SPACE, Bytes, copy_bytes
+from torch_dedup.sources.formats.search import LF, QUOTE, SPACE, Bytes, copy_bytes, find
 
 
 class JsonLines(NamedTuple):
@@ -23,17 +24,57 @@ class JsonLines(NamedTuple):
 
     @classmethod
     def of(cls, chunk: Chunk) -> "JsonLines":
-        if isinstance(chunk, JsonChunk) and not chunk.projection:
+        if not isinstance(chunk, JsonChunk):
+            return cls(*_buffers(_encode_batch(chunk.arrow())))
+        if not chunk.projection:
             return cls(*chunk.text())
-        text = "\n".join(map(_ENCODER.encode, chunk.records()))
         # Half a surrogate pair has no UTF-8, and this spells it as JSON does.
-        data = np.frombuffer(text.encode(errors="backslashreplace"), np.uint8)
+        text = "\n".join(map(_ENCODER.encode, chunk.records())).encode(errors="backslashreplace")
+        data = np.frombuffer(text, np.uint8)
         return cls(data, line_offsets(data))
 
     def join(self, rows: NDArray[np.int64]) -> Bytes:
         """These lines, each ending in one LF."""
-        joined = np.empty(self.data.size + 1, np.uint8)
+        joined = np.empty(self.data.size + len(rows), np.uint8)
         return joined[: _join(self.data, self.offsets, rows, joined)]
+
+
+def _encode_batch(batch: pa.RecordBatch) -> pa.StringArray:
+    import pyarrow.compute as pc
+
+    parts: list[str | pa.Array] = []
+    for name, column in zip(batch.schema.names, batch.columns, strict=True):
+        parts += f"{',' if parts else '{'}{_ENCODER.encode(name)}:", _encode_column(column)
+    return pc.binary_join_element_wise(*parts, "}", "", null_handling="replace", null_replacement="null")
+
+
+def _encode_column(column: pa.Array) -> pa.StringArray:
+    if pa.types.is_integer(column.type) or pa.types.is_boolean(column.type):
+        return column.cast(pa.string())
+    if column.type not in (pa.string(), pa.large_string(), pa.string_view()):
+        try:
+            values = to_python(column)
+        except (KeyError, OverflowError, ValueError) as error:
+            raise _no_json(column.type) from error
+        return pa.array(map(_ENCODER.encode, values), pa.string())
+    data, offsets = _buffers(column.cast(pa.string()))
+    text = np.empty(_ESCAPES.shape[1] * int(offsets[-1] - offsets[0]) + 2 * len(column), np.uint8)
+    quoted_offsets = np.empty(len(offsets), np.int64)
+    _quote(data, offsets, text, quoted_offsets)
+    valid = column.is_valid().buffers()[1] if column.null_count else None
+    buffers = [valid, pa.py_buffer(quoted_offsets), pa.py_buffer(text[: quoted_offsets[-1]])]
+    return pa.Array.from_buffers(pa.large_string(), len(column), buffers).cast(pa.string())
+
+
+def _buffers(array: pa.StringArray) -> tuple[Bytes, Ints]:
+    _, offsets, data = array.buffers()
+    return np.frombuffer(data or b"", np.uint8), np.frombuffer(offsets, np.int32, len(array) + 1, 4 * array.offset)
+
+
+def _no_json(kind: object) -> SourceError:
+    return SourceError(
+        f"JSON cannot hold {kind} values. Copy to a .parquet file, or leave their column out with columns=."
+    )
 
 
 def _as_text(value: object) -> str:
@@ -41,13 +82,32 @@ def _as_text(value: object) -> str:
         return value.isoformat()
     if isinstance(value, Decimal | UUID):
         return str(value)
-    raise SourceError(
-        f"JSON cannot hold {type(value).__name__} values. Copy to a .parquet file, or leave their column out "
-        "with columns=."
-    )
+    raise _no_json(type(value).__name__)
 
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=_as_text)
+# How JSON spells each ASCII character, padded with zeros.
+_ESCAPES = np.array([_ENCODER.encode(chr(code))[1:-1] for code in range(128)], "S").view(np.uint8).reshape(128, -1)
+_BACKSLASH = ord("\\")
+
+
+@kernel(_nrt=False)
+def _quote(data: Bytes, offsets: Ints, text: Bytes, quoted_offsets: NDArray[np.int64]) -> None:
+    quoted_offsets[0] = written = 0
+    for row in range(offsets.size - 1):
+        text[written] = QUOTE
+        written += 1
+        at, end = offsets[row], offsets[row + 1]
+        while at < end:
+            stop = find(data, at, end, QUOTE, _BACKSLASH, SPACE)
+            copy_bytes(text, written, data, at, stop - at)
+            written, at = written + stop - at, stop + 1
+            for i in range(_ESCAPES.shape[1] if stop < end else 0):
+                text[written] = _ESCAPES[data[stop], i]
+                written += text[written] != 0
+        text[written] = QUOTE
+        written += 1
+        quoted_offsets[row + 1] = written
 
 
 @kernel(_nrt=False)

@@ -66,26 +66,24 @@ class JsonlOutput:
             return data
         # Members of gzip and frames of zstd may simply follow each other. Threads cannot share a codec.
         codec = pa.Codec(self._compression, 6 if self._compression == "gzip" else None)
-        return memoryview(codec.compress(data))
+        return memoryview(codec.compress(data, asbytes=True))  # A view of its Buffer has the wrong length.
 
 
 class ParquetOutput:
     head = footers.MAGIC
-    segment_bytes = 16 << 20
+    segment_bytes = 8 << 20
 
     def __init__(self, schema: pa.Schema) -> None:
         self.schema = schema
 
     def convert(self, chunk: Chunk) -> pa.RecordBatch:
-        batch = chunk.arrow()
+        batch = as_batch(chunk)
         if batch.schema.equals(self.schema):
             return batch
         if not unify([self.schema, batch.schema]).equals(self.schema):
             raise SchemaTooNarrow
         try:
-            return pa.RecordBatch.from_arrays(
-                [_conform(batch, field) for field in self.schema], schema=self.schema
-            )
+            return pa.RecordBatch.from_arrays([_conform(batch, field) for field in self.schema], schema=self.schema)
         except pa.ArrowException as error:
             raise SourceError(f"The records do not fit one Parquet schema ({error}). {_USE_JSONL}") from error
 
@@ -107,6 +105,13 @@ class ParquetOutput:
         return footers.join(self.encode([]).footer, segments)
 
 
+def as_batch(chunk: Chunk) -> pa.RecordBatch:
+    try:
+        return chunk.arrow()
+    except SourceError as error:
+        raise SourceError(f"{error} Or copy to a .jsonl file instead.") from error
+
+
 def unify(schemas: Iterable[pa.Schema]) -> pa.Schema:
     """A schema that holds the rows of all these. Its metadata is kept only if they all agree."""
     distinct: list[pa.Schema] = []
@@ -115,15 +120,11 @@ def unify(schemas: Iterable[pa.Schema]) -> pa.Schema:
             distinct = [schema]
         elif not schema.equals(distinct[0]):
             # A column that one of them lacks will hold nulls.
-            both = [
-                pa.schema([field.with_nullable(True) for field in each]) for each in (distinct[0], schema)
-            ]
+            both = [pa.schema([field.with_nullable(True) for field in each]) for each in (distinct[0], schema)]
             try:
                 distinct = [pa.unify_schemas(both, promote_options="permissive")]
             except pa.ArrowException as error:
-                raise SourceError(
-                    f"The records do not fit one Parquet schema ({error}). {_USE_JSONL}"
-                ) from error
+                raise SourceError(f"The records do not fit one Parquet schema ({error}). {_USE_JSONL}") from error
     return distinct[0] if distinct else pa.schema([])
 
 

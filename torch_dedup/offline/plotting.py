@@ -76,9 +76,7 @@ def _draw_spread(axes: "Axes", report: ScanReport) -> None:
     bands = [(1, 1), (2, 2), (3, 4), (5, 9)]
     while bands[-1][1] < max(report.repeat_counts):
         bands.append((bands[-1][1] + 1, bands[-1][1] * 10 + 9))
-    sizes = [
-        sum(n for count, n in report.repeat_counts.items() if low <= count <= high) for low, high in bands
-    ]
+    sizes = [sum(n for count, n in report.repeat_counts.items() if low <= count <= high) for low, high in bands]
     names = [f"{low:,}" if low == high else f"{low:,}\N{EN DASH}{high:,}" for low, high in bands]
     bars = axes.barh(names, sizes, color=_BLUE, log=True)
     axes.bar_label(bars, [f"{size:,}" if size else "" for size in sizes], padding=3)

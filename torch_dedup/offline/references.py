@@ -29,9 +29,7 @@ def write_references(
     """`records` counts each file's. Done after the copy, when only repeated records need be remembered."""
     starts = np.cumsum(records) - records
     encoded = [printable(path).encode() for path in paths]
-    names = strings(
-        np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)], dtype=np.int32)
-    )
+    names = strings(np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)], dtype=np.int32))
 
     def locate(positions: Integers) -> list[pa.Array]:
         files = np.searchsorted(starts, positions, side="right") - 1

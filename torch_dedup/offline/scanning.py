@@ -1,36 +1,33 @@
 """Counts the duplicates in files."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from torch_dedup.errors import DigestError, SetupError, SourceError
 from torch_dedup.hashing import Key, describe_key, digest, key_columns
-from torch_dedup.index import DigestCounter, DigestSet
-from torch_dedup.offline.hints import SAMPLE_ROWS, Digests, HintFinder
+from torch_dedup.index import DigestCounter
+from torch_dedup.offline.buckets import Buckets, Digests, Integers
+from torch_dedup.offline.hints import SAMPLE_ROWS, HintFinder
 from torch_dedup.offline.inputs import Files, Inputs
 from torch_dedup.offline.parallel import in_order
 from torch_dedup.offline.previews import preview
 from torch_dedup.offline.report import FileCount, Repeat, ScanReport, Stretch
 from torch_dedup.sources.chunks import Chunk
 
-Integers = NDArray[np.int64]
-
-_MOST_STRETCHES = 200
+_MOST_STRETCHES = 120
 _CHUNKS_AHEAD = 256  # Only their digests wait, so a thread can get far into a file that cannot be cut.
 _BLANKS: tuple[Any, ...] = (None, "", b"", [])
 
 
-class _Hashed(NamedTuple):
-    piece: int
-    first_row: int  # Within the piece.
-    digests: Digests
-    for_hints: list[Digests]
+class _Leader(NamedTuple):
+    times: int
+    position: int  # Of its first copy.
+    digest: int
 
 
 def scan(
@@ -59,126 +56,133 @@ def scan(
     sample = _first_records(inputs) if key is None else []
     finder = HintFinder(sample)
 
-    def hash_piece(piece: int) -> Iterator[_Hashed]:
-        row = 0
+    def hash_piece(piece: int) -> Iterator[tuple[int, Digests, list[Digests]]]:
         for chunk in inputs.read(piece, names):
-            yield _Hashed(piece, row, chunk.digests(key), finder.digests(chunk) if sample else [])
-            row += len(chunk)
+            yield piece, chunk.digests(key), finder.digests(chunk)
 
-    # Most records occur once, so a set of all and a count of the rest is the smallest that will do.
-    seen, repeats = DigestSet(), DigestCounter()
-    leaders, stream = _Leaders(top), _Stream()
-    per_file = np.zeros((len(inputs.paths), 2), np.int64)
-    excluded = excluded_unique = 0
+    piece_sizes = np.zeros(len(inputs.pieces), np.int64)
     chunks = in_order(hash_piece, range(len(inputs.pieces)), threads=inputs.threads, ahead=_CHUNKS_AHEAD)
-    with closing(chunks), inputs.progress("scan", progress) as advance:
-        for piece, first_row, digests, for_hints in chunks:
-            new = seen.insert(digests)
-            rows = np.flatnonzero(~new)
-            repeated = digests[rows]
-            leaders.add(repeated, repeats.add(repeated) + 2, piece, rows + first_row)
-            stream.add(len(digests), rows)
-            finder.add(for_hints, new)
-            per_file[inputs.file_of_piece[piece]] += len(digests), len(rows)
-            if inputs.excluded is not None:
-                overlap = inputs.excluded.contains(digests)
-                excluded += int(np.count_nonzero(overlap))
-                excluded_unique += int(np.count_nonzero(overlap & new))
-            advance(piece, stream.records)
+    with Buckets() as buckets:
+        with closing(chunks), inputs.progress("scan", progress) as advance:
+            for piece, digests, partial_digests in chunks:
+                buckets.add(digests)
+                finder.add(digests, partial_digests)
+                piece_sizes[piece] += len(digests)
+                advance(piece, buckets.records)
+        hints = finder.finish()
+        file_sizes = np.zeros(len(inputs.paths), np.int64)
+        np.add.at(file_sizes, inputs.file_of_piece, piece_sizes)
+        tally = _Tally(file_sizes, _blank_digests(key, names or list(sample[0] if sample else ())), top)
+        tally.count(buckets, inputs)
 
-    null, empty = (
-        int(seen.contains(blank).sum() + repeats.get(blank).sum())
-        for blank in _blank_digests(key, names or list(sample[0] if sample else ()))
-    )
-    unique = len(seen)
-    seen.clear()
-    counts, sizes = np.unique(repeats.items()[1] + 1, return_counts=True)
-    spread = {1: unique - len(repeats), **dict(zip(counts.tolist(), sizes.tolist(), strict=True))}
+    records, duplicates = buckets.records, int(tally.by_file.sum())
+    previews = _read_previews(inputs, key, np.cumsum(piece_sizes), [each.position for each in tally.leaders])
+    starts = range(0, records, tally.stretch)
     return ScanReport(
         key=describe_key(key),
-        records=stream.records,
-        unique=unique,
-        duplicates=stream.records - unique,
-        null_keys=null,
-        empty_keys=empty,
-        excluded=None if exclude is None else excluded,
-        excluded_unique=None if exclude is None else excluded_unique,
-        files=[FileCount(path, *pair) for path, pair in zip(inputs.paths, per_file.tolist(), strict=True)],
-        most_repeated=leaders.with_previews(inputs, key),
-        hints=finder.hints(),
-        repeat_counts={count: size for count, size in spread.items() if size},
-        stream=stream.stretches(),
+        records=records,
+        unique=records - duplicates,
+        duplicates=duplicates,
+        null_keys=int(tally.blanks[0]),
+        empty_keys=int(tally.blanks[1:].sum()),
+        excluded=None if exclude is None else tally.excluded,
+        excluded_unique=None if exclude is None else tally.excluded_unique,
+        files=list(map(FileCount, inputs.paths, file_sizes.tolist(), tally.by_file.tolist())),
+        most_repeated=[Repeat(n, f"{value:016x}", previews[position]) for n, position, value in tally.leaders],
+        hints=hints,
+        repeat_counts=dict(sorted(tally.repeat_counts.items())),
+        stream=list(map(Stretch, (min(tally.stretch, records - n) for n in starts), tally.by_stretch.tolist())),
     )
+
+
+class _Tally:
+    def __init__(self, file_sizes: Integers, blank_digests: Digests, top: int) -> None:
+        self._file_ends, self._blank_digests, self._top = np.cumsum(file_sizes), blank_digests, top
+        self.stretch = _round_up(int(file_sizes.sum()) / _MOST_STRETCHES)
+        self.by_file: Integers = np.zeros(len(file_sizes), np.int64)
+        self.by_stretch: Integers = np.zeros(_MOST_STRETCHES, np.int64)
+        self.blanks: Integers = np.zeros(len(blank_digests), np.int64)
+        self.repeat_counts: Counter[int] = Counter()
+        self.leaders: list[_Leader] = []
+        self.excluded = self.excluded_unique = 0
+
+    def count(self, buckets: Buckets, inputs: Inputs) -> None:
+        def count_group(group: range) -> Iterator[tuple[Digests, Integers, Integers, Integers, Integers]]:
+            digests, positions = buckets.read(group)
+            counter = DigestCounter()
+            counter.reserve(min(len(digests), 1 << 20))
+            first = counter.add(digests) == 0
+            distinct, blanks = digests[first], counter.get(self._blank_digests)
+            yield distinct, counter.get(distinct), positions[first], positions[~first], blanks
+
+        with closing(in_order(count_group, buckets.groups(), threads=inputs.threads, ahead=2)) as groups:
+            for distinct, times, first_positions, duplicate_positions, blanks in groups:
+                self.blanks += blanks
+                self._add_duplicates(duplicate_positions)
+                self._add_distinct(distinct, times, first_positions)
+                overlap = times[inputs.excluded(distinct)]
+                self.excluded += int(overlap.sum())
+                self.excluded_unique += len(overlap)
+
+    def _add_duplicates(self, positions: Integers) -> None:
+        files = np.searchsorted(self._file_ends, positions, side="right")
+        self.by_file += np.bincount(files, minlength=len(self.by_file))
+        self.by_stretch += np.bincount(positions // self.stretch, minlength=_MOST_STRETCHES)
+
+    def _add_distinct(self, digests: Digests, times: Integers, positions: Integers) -> None:
+        repeated = np.flatnonzero(times > 1)
+        values, sizes = np.unique(times[repeated], return_counts=True)
+        self.repeat_counts += Counter(dict(zip(values.tolist(), sizes.tolist(), strict=True)))
+        self.repeat_counts += Counter({1: len(times) - len(repeated)})
+        if self.leaders and len(self.leaders) == self._top:
+            repeated = repeated[times[repeated] >= self.leaders[-1].times]
+        best = repeated[np.lexsort((positions[repeated], -times[repeated]))[: self._top]]
+        self.leaders += map(_Leader, times[best].tolist(), positions[best].tolist(), digests[best].tolist())
+        self.leaders = sorted(self.leaders, key=lambda each: (-each.times, each.position))[: self._top]
+
+
+def _round_up(number: float) -> int:
+    """The first of 1, 2, 5, 10, 20... that is not less."""
+    return next(n for power in range(19) for lead in (1, 2, 5) if (n := int(lead * 10**power)) >= number)
+
+
+def _blank_digests(key: Key, names: list[str]) -> Digests:
+    """First the digest of a key that is all null, then those of the other keys that hold nothing."""
+    if not names:
+        return np.array(list(dict.fromkeys(map(digest, _BLANKS))), np.uint64)
+    mixed = len(names) <= 4
+    digests = []
+    for row in product(_BLANKS, repeat=len(names)) if mixed else ([blank] * len(names) for blank in _BLANKS):
+        try:
+            digests.append(digest(dict(zip(names, row, strict=True)), key))
+        except DigestError:  # The key takes no such value, so no record had one.
+            digests.append(0)
+    return np.array(list(dict.fromkeys(digests)), np.uint64)
 
 
 def _first_records(inputs: Inputs) -> list[dict[str, Any]]:
-    for piece in range(len(inputs.pieces)):
-        for chunk in inputs.read(piece):
-            return _to_records(chunk, np.arange(min(len(chunk), SAMPLE_ROWS)))
-    return []
+    chunk = inputs.first_chunk()
+    return _to_records(chunk, np.arange(min(len(chunk), SAMPLE_ROWS))) if chunk else []
 
 
-def _blank_digests(key: Key, names: list[str]) -> tuple[Digests, Digests]:
-    """The digests of keys that are all null, and of the others that hold nothing."""
-    if not names:
-        digests = [digest(blank) for blank in _BLANKS]
-    else:
-        mixed = len(names) <= 5
-        rows = product(_BLANKS, repeat=len(names)) if mixed else ([blank] * len(names) for blank in _BLANKS)
-        digests = []
-        for row in rows:
-            try:
-                digests.append(digest(dict(zip(names, row, strict=True)), key))
-            except DigestError:  # The key takes no such value, so no record had one.
-                digests.append(0)
-    return np.array(digests[:1], np.uint64), np.array(list(set(digests) - {digests[0]}), np.uint64)
+def _read_previews(inputs: Inputs, key: Key, piece_ends: Integers, positions: list[int]) -> dict[int, str]:
+    wanted: dict[int, list[int]] = defaultdict(list)
+    for position in sorted(positions, reverse=True):
+        wanted[int(np.searchsorted(piece_ends, position, side="right"))].append(position)
 
+    def read_again(piece: int) -> Iterator[tuple[int, str]]:
+        start, left = int(piece_ends[piece - 1]) if piece else 0, wanted[piece]
+        for chunk in inputs.read(piece, key_columns(key)):
+            while left and left[-1] < start + len(chunk):
+                records = _to_records(chunk, np.array([left[-1] - start]))
+                yield left.pop(), preview(records[0], key) if records else "(Python cannot represent it)"
+            if not left:
+                return
+            start += len(chunk)
+        raise SourceError(f"{inputs.pieces[piece][0].path} changed during the scan. Scan again.")
 
-class _Leaders:
-    """The most repeated records so far, and where to read each again. Of equals, the first to get there wins."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-        self._counts: dict[int, int] = {}  # By digest, the highest first.
-        self._places: dict[int, tuple[int, int]] = {}
-
-    def add(self, digests: Digests, counts: Integers, piece: int, rows: Integers) -> None:
-        floor = min(self._counts.values(), default=np.inf) if len(self._counts) == self._size else 0
-        if not (above := np.flatnonzero(counts > floor)).size:
-            return
-        above = above[np.argsort(-counts[above], kind="stable")]
-        highest = np.sort(np.unique(digests[above], return_index=True)[1])
-        for i in above[highest[: self._size]].tolist():
-            value = digests.item(i)
-            self._counts.pop(value, None)
-            self._counts[value] = counts.item(i)
-            self._places.setdefault(value, (piece, rows.item(i)))
-        self._counts = dict(sorted(self._counts.items(), key=lambda item: -item[1])[: self._size])
-        self._places = {value: self._places[value] for value in self._counts}
-
-    def with_previews(self, inputs: Inputs, key: Key) -> list[Repeat]:
-        wanted: dict[int, dict[int, int]] = defaultdict(dict)
-        for value, (piece, row) in self._places.items():
-            wanted[piece][row] = value
-
-        def read_again(piece: int) -> Iterator[tuple[int, str]]:
-            start = 0
-            for chunk in inputs.read(piece, key_columns(key)):
-                for row, value in wanted[piece].items():
-                    if start <= row < start + len(chunk):
-                        yield value, _preview_row(chunk, row - start, key)
-                start += len(chunk)
-                if start > max(wanted[piece]):
-                    return
-
-        with closing(in_order(read_again, wanted, threads=inputs.threads, ahead=self._size + 1)) as found:
-            previews = dict(found)
-        return [Repeat(count, f"{value:016x}", previews[value]) for value, count in self._counts.items()]
-
-
-def _preview_row(chunk: Chunk, row: int, key: Key) -> str:
-    records = _to_records(chunk, np.array([row]))
-    return preview(records[0], key) if records else "(holds a value that Python cannot represent)"
+    with closing(in_order(read_again, wanted, threads=inputs.threads, ahead=len(positions) + 1)) as previews:
+        return dict(previews)
 
 
 def _to_records(chunk: Chunk, rows: Integers) -> list[dict[str, Any]]:
@@ -187,26 +191,3 @@ def _to_records(chunk: Chunk, rows: Integers) -> list[dict[str, Any]]:
         return chunk.take(rows).records()
     except SourceError:
         return []
-
-
-class _Stream:
-    """Duplicates by position, in stretches that double in length as the stream grows."""
-
-    def __init__(self) -> None:
-        self.records = 0
-        self._length = 1
-        self._duplicates: Integers = np.zeros(_MOST_STRETCHES, np.int64)
-
-    def add(self, records: int, duplicate_rows: Integers) -> None:
-        start, self.records = self.records, self.records + records
-        while self.records > self._length * _MOST_STRETCHES:
-            self._length *= 2
-            self._duplicates = np.pad(self._duplicates.reshape(-1, 2).sum(1), (0, _MOST_STRETCHES // 2))
-        self._duplicates += np.bincount((duplicate_rows + start) // self._length, minlength=_MOST_STRETCHES)
-
-    def stretches(self) -> list[Stretch]:
-        starts = range(0, self.records, self._length)
-        return [
-            Stretch(min(self._length, self.records - start), duplicates)
-            for start, duplicates in zip(starts, self._duplicates.tolist(), strict=False)
-        ]

@@ -83,13 +83,18 @@ class ArrowChunk(Chunk):
         return digest_batch(batch, key)
 
     def take(self, rows: NDArray[np.int64]) -> "ArrowChunk":
-        return ArrowChunk(self.batch.take(as_indices(rows)))
+        indices = as_indices(rows)
+        try:
+            return ArrowChunk(self.batch.take(indices))
+        except pa.ArrowNotImplementedError:
+            columns = [_take_any(column, indices) for column in self.batch.columns]
+            return ArrowChunk(pa.RecordBatch.from_arrays(columns, schema=self.batch.schema))
 
     def records(self) -> list[Any]:
         # Column by column is several times faster than the batch's own `to_pylist`.
         records: list[dict[str, Any]] = [{} for _ in range(len(self))]
         for name, column in zip(self.batch.schema.names, self.batch.columns, strict=True):
-            for record, value in zip(records, _to_python(column), strict=True):
+            for record, value in zip(records, to_python(column), strict=True):
                 record[name] = value
         return records
 
@@ -103,7 +108,19 @@ def as_indices(rows: NDArray[np.int64]) -> pa.Int64Array:
     return pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)])
 
 
-def _to_python(column: pa.Array) -> list[Any]:
+def _take_any(column: pa.Array, indices: pa.Array) -> pa.Array:
+    """Arrow has no `take` for views, which Polars writes, nor for run-end encoding."""
+    plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    for view, stand_in in plain.items():
+        if column.type == view:
+            return column.cast(stand_in).take(indices).cast(view)
+    try:
+        return column.take(indices)
+    except pa.ArrowNotImplementedError:
+        return pa.concat_arrays([column[:0], *(column.slice(row, 1) for row in indices.to_pylist())])
+
+
+def to_python(column: pa.Array) -> list[Any]:
     # A map becomes a dict, which has the map's digest. Asking for that slows every other type.
     values: list[Any] = column.to_pylist(maps_as_pydicts="strict" if _holds_map(column.type) else None)
     return values

@@ -96,9 +96,7 @@ class FileSource(Source):
     def pieces(self) -> list[tuple[DataFile, int]]:
         """Every file as it is now, once for each piece of it, in order."""
         files = _for_each(self._look_again, self.files)
-        counts = {
-            file: self._pieces[file] if file in self._pieces else self._count_pieces(file) for file in files
-        }
+        counts = {file: self._pieces[file] if file in self._pieces else self._count_pieces(file) for file in files}
         self.files, self._pieces = files, counts
         return [(file, piece) for file, count in counts.items() for piece in range(count)]
 
@@ -119,7 +117,7 @@ class FileSource(Source):
         parts = []
         for position, index in enumerate(mine):
             file, piece = pieces[index]
-            version = xxh3_64_hexdigest(f"{file.size} {file.stamp} {file.format} {options}".encode())
+            version = xxh3_64_hexdigest(f"{file[1:]!a} {options}".encode())
             parts.append(Part(partial(reader.read, position), f"{file.path}#{piece}", version))
         return parts
 
@@ -174,16 +172,12 @@ def _check_schema(schema: pa.Schema | Mapping[str, pa.DataType | str]) -> pa.Sch
     try:
         return pa.schema(schema)
     except (TypeError, ValueError) as error:
-        raise SourceError(
-            f"schema= must give Arrow types by name, as in {{'id': 'int64'}}: {error}"
-        ) from error
+        raise SourceError(f"schema= must give Arrow types by name, as in {{'id': 'int64'}}: {error}") from error
 
 
 def _check_encoding(encoding: str) -> str:
     try:
         "".encode(encoding)
     except LookupError as error:
-        raise SourceError(
-            f"There is no encoding {encoding!r}. Pass one such as 'cp1252' as encoding=."
-        ) from error
+        raise SourceError(f"There is no encoding {encoding!r}. Pass one such as 'cp1252' as encoding=.") from error
     return codecs.lookup(encoding).name.removesuffix("-sig")

@@ -24,6 +24,7 @@ class DataFile(NamedTuple):
     stamp: str  # The time of the last change, or the ETag.
     format: str
     compression: str | None
+    partition: tuple[tuple[str, str | None], ...] = ()  # Columns that are in its folders' names.
 
     @property
     def is_local(self) -> bool:

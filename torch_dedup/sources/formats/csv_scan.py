@@ -17,6 +17,7 @@ class Dialect(NamedTuple):
     delimiter: str
     quoting: bool
     wary: bool = False  # Whether to refuse a quoted cell that looks like several rows.
+    padded: bool = False  # Whether a space follows each delimiter.
 
 
 class Rows(NamedTuple):
@@ -35,7 +36,7 @@ def parse(data: Bytes, dialect: Dialect, *, width: int = 0, limit: int | None = 
     suspect = max(width - 1, 0) if dialect.wary else data.size
     quote = QUOTE if dialect.quoting else -1
     rows, cells, end, fault = _parse(
-        data, ord(dialect.delimiter), quote, suspect, text, offsets, widths, starts
+        data, ord(dialect.delimiter), quote, suspect, dialect.padded, text, offsets, widths, starts
     )
     return Rows(strings(text, offsets[: cells + 1]), widths[:rows], starts[:rows], end, fault)
 
@@ -46,6 +47,7 @@ def _parse(
     delimiter: int,
     quote: int,
     suspect: int,
+    padded: bool,
     text: Bytes,
     offsets: NDArray[np.int32],
     widths: NDArray[np.int32],
@@ -94,6 +96,7 @@ def _parse(
             position += 1
             if position > size or data[position - 1] != delimiter:
                 break
+            position += padded and position < size and data[position] == SPACE
         if blank:
             cells, written = first_cell, offsets[first_cell]
         else:

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from functools import reduce
 from itertools import chain
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from torch_dedup.sources.chunks import as_indices
 from torch_dedup.sources.formats import csv_scan
@@ -39,27 +41,28 @@ def read(file: DataFile, piece: int, options: ReadOptions) -> Iterator[FileChunk
     if stated := _SEPARATOR_LINE.match(first.data[:10].tobytes()):
         delimiter = delimiter or stated[1].decode()
         first = Block(first.data[stated.end() :], first.offset + stated.end())
-    dialect = _dialect(delimiter or _find_delimiter(place, first), options)
+    dialect = _find_dialect(place, first, delimiter or _find_delimiter(place, first))
     names: list[str] = []
     for rows, offset in _parse_blocks(place, chain([first], blocks), dialect):
         skip = 0
         if not names:
             names, skip = _column_names(rows, options), int(options.header is True)
-            named = [name for name in names if name]
-            if not named or (skip and len(named) * 2 < len(names)):
-                raise place.error(offset, f"most of the header's cells are empty. {_TITLE}.")
-            selected = select_columns(file.path, named, options)
+            selected = select_columns(file.path, list(filter(None, names)), options)
         columns = _split_columns(place, rows, offset, names, skip)
         typed = [
-            _convert(place, name, columns[name], offset + rows.starts[skip:].astype(np.int64))
-            for name in selected
+            _convert(place, name, columns[name], offset + rows.starts[skip:].astype(np.int64)) for name in selected
         ]
         yield FileChunk(pa.record_batch(typed, names=selected), file.path)
 
 
-def _dialect(delimiter: str, options: ReadOptions) -> Dialect:
-    # Many TSV files are written with no quoting at all.
-    return Dialect(delimiter, options.quoting is not False, options.quoting is None and delimiter == "\t")
+def _find_dialect(place: Place, block: Block, delimiter: str) -> Dialect:
+    options = place.options
+    dialect = Dialect(delimiter, options.quoting is not False)
+    header = parse(block.data, dialect, limit=1).cells.to_pylist()[1:] if options.header is True else []
+    return dialect._replace(
+        wary=options.quoting is None and delimiter == "\t",  # Many TSV files have no quoting at all.
+        padded=bool(header) and all(name.startswith(" ") for name in header),
+    )
 
 
 def _find_delimiter(place: Place, block: Block) -> str:
@@ -117,39 +120,43 @@ def _parse_blocks(place: Place, blocks: Iterator[Block], dialect: Dialect) -> It
 
 
 def _column_names(rows: Rows, options: ReadOptions) -> list[str]:
-    """One name a cell. Those of the empty cells that end a header are empty."""
-    if not isinstance(options.header, bool):
+    """One name a cell. A column whose name is empty must be empty too."""
+    if options.header is False:
+        return [f"column_{i}" for i in range(rows.widths[0])]
+    if options.header is not True:
         return list(options.header)
-    names = [name.strip() if options.header else "" for name in rows.cells[: rows.widths[0]].to_pylist()]
-    last = max((i for i, name in enumerate(names) if name), default=-1) if options.header else len(names)
-    return [name or (f"column_{i}" if i < last else "") for i, name in enumerate(names)]
+    names = [name.strip() for name in rows.cells[: rows.widths[0]].to_pylist()]
+    return [names[0] or "column_0", *names[1:]]  # pandas gives its index no name.
 
 
 def _split_columns(place: Place, rows: Rows, offset: int, names: list[str], skip: int) -> dict[str, pa.Array]:
-    widths = rows.widths.astype(np.int64)
-    first_cells = np.cumsum(widths) - widths
-    needed = len(names) - names.count("")
-    if (widths != needed).any():
-        # Spreadsheets end rows with empty cells, which do no harm.
-        ends = np.frombuffer(rows.cells.buffers()[1], np.int32)
-        surplus = ends[first_cells + widths] > ends[first_cells + np.minimum(widths, needed)]
-        if (wrong := np.flatnonzero((widths < needed) | surplus)).size:
-            row = wrong[0]
-            raise place.error(
-                offset + int(rows.starts[row]),
-                f"expected {needed} cells and found {widths[row]}. Mend the row, or check delimiter=, header= "
-                f"and quoting=. {_TITLE}.",
-            )
-    wanted = set(place.options.columns or names)
-    cells = first_cells[skip:]
-    return {
-        name: rows.cells.take(as_indices(cells + i))
-        for i, name in enumerate(names[:needed])
-        if name in wanted
-    }
+    widths = rows.widths[skip:].astype(np.int64)
+    first_cells = np.cumsum(rows.widths)[skip:] - widths
+    needed = max(i for i, name in enumerate(names) if name) + 1
+    ends = np.frombuffer(rows.cells.buffers()[1], np.int32)
+
+    def holds_text(start: int, stop: int | NDArray[np.int64]) -> NDArray[np.bool_]:
+        first, last = (first_cells + np.minimum(widths, cell) for cell in (start, stop))
+        return np.asarray(ends[last] > ends[first])
+
+    # Spreadsheets add empty cells and columns, which do no harm.
+    ragged = (widths < needed) | holds_text(len(names), widths)
+    wrong = reduce(np.logical_or, (holds_text(i, i + 1) for i, name in enumerate(names) if not name), ragged)
+    for row in np.flatnonzero(wrong)[:1]:
+        problem = (
+            "a cell is in a column that the header does not name. If a title is above the header, pass skip_lines=."
+        )
+        if ragged[row]:
+            problem = (
+                f"the row has {widths[row]} cells, not {needed}. Mend it, or check delimiter=, header= and "
+                f"quoting=. {_TITLE}."
+            ).replace("has 1 cells", "has 1 cell")
+        raise place.error(offset + int(rows.starts[skip + row]), problem)
+    wanted = set(place.options.columns or filter(None, names))
+    return {name: rows.cells.take(as_indices(first_cells + i)) for i, name in enumerate(names) if name in wanted}
 
 
-def _convert(place: Place, name: str, cells: pa.Array, offsets: np.ndarray) -> pa.Array:
+def _convert(place: Place, name: str, cells: pa.Array, offsets: NDArray[np.int64]) -> pa.Array:
     schema = place.options.schema
     if schema is None or name not in schema.names:
         return cells
@@ -166,8 +173,6 @@ def _convert(place: Place, name: str, cells: pa.Array, offsets: np.ndarray) -> p
             try:
                 cell.cast(wanted)
             except pa.ArrowException:
-                problem = (
-                    f"{cell.as_py()!r:.80} in column {name!r} is not {wanted}. Mend it, or change schema=."
-                )
+                problem = f"{cell.as_py()!r:.80} in column {name!r} is not {wanted}. Mend it, or change schema=."
                 raise place.error(offset, problem) from error
         raise

@@ -36,6 +36,7 @@ class Columns:
         self._data, self._tokens = tape.data, tape.tokens
         self._cells_left = 2 * tape.data.size + 4096
         self._arrays_left = _MAX_ARRAYS
+        self.mixes_truth_and_floats = False
         self.odd: Flags = tape.roots < 0
         lines = np.arange(tape.roots.size, dtype=np.int32)
         try:
@@ -70,16 +71,14 @@ class Columns:
         if self._arrays_left < 0:
             raise _TooSparse
         tokens, size = self._tokens, values.size
-        kind, kept, span = _keep_commonest(
-            tokens, values, lines, self.odd, np.zeros(json_scan.KINDS, np.int64)
-        )
+        counts = np.zeros(json_scan.KINDS, np.int64)
+        kind, kept, span = _keep_commonest(tokens, values, lines, self.odd, counts)
+        self.mixes_truth_and_floats |= bool(counts[json_scan.BOOL] and counts[json_scan.FLOAT])
         if not kept:
             return pa.nulls(size)
         valid = pa.py_buffer(np.packbits(values >= 0, bitorder="little")) if kept < size else None
 
-        def build(
-            type: pa.DataType, *buffers: NDArray[np.generic], children: list[pa.Array] | None = None
-        ) -> pa.Array:
+        def build(type: pa.DataType, *buffers: NDArray[np.generic], children: list[pa.Array] | None = None) -> pa.Array:
             return pa.Array.from_buffers(type, size, [valid, *map(pa.py_buffer, buffers)], children=children)
 
         if kind == json_scan.INT:
@@ -90,9 +89,7 @@ class Columns:
             truth = self._data[tokens[np.maximum(values, 0), START]] == _T
             return build(pa.bool_(), np.packbits(truth, bitorder="little"))
         if kind == OBJECT:
-            children = {
-                name: self._array(field, lines) for name, field in self._fields(values, lines).items()
-            }
+            children = {name: self._array(field, lines) for name, field in self._fields(values, lines).items()}
             struct = pa.struct([(name, child.type) for name, child in children.items()])
             return build(struct, children=list(children.values()))
         offsets = np.empty(size + 1, np.int32)
@@ -194,6 +191,6 @@ def _parse_integers(data: Bytes, tokens: Ints, values: Ints, integers: NDArray[n
             start = tokens[values[row], START]
             negative = data[start] == _MINUS
             for at in range(start + negative, tokens[values[row], END]):
-                number = number * 10 + (np.int64(data[at]) - _ZERO)
+                number = number * 10 + (data[at] - _ZERO)
             number = -number if negative else number
         integers[row] = number

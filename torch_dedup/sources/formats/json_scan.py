@@ -4,7 +4,8 @@ The scanner accepts a subset of what `json.loads` does. It calls any other line 
 unusual (NaN, half a surrogate pair, deep nesting), and leaves it to `json.loads`.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +32,9 @@ _ESCAPES = np.zeros(256, np.uint8)
 _ESCAPES[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
 _HEX = np.full(256, -1, np.int32)
 _HEX[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
+
+
+_widen: Callable[[Any], Any] = np.int64
 
 
 class Tape(NamedTuple):
@@ -76,9 +80,7 @@ def _code_unit(data: Bytes, at: int, end: int) -> int:
     """The value of the `\\uXXXX` at `at`; negative if there is none."""
     if at + 6 > end or data[at] != _BACKSLASH or data[at + 1] != _U:
         return -1
-    return int(
-        _HEX[data[at + 2]] << 12 | _HEX[data[at + 3]] << 8 | _HEX[data[at + 4]] << 4 | _HEX[data[at + 5]]
-    )
+    return int(_HEX[data[at + 2]] << 12 | _HEX[data[at + 3]] << 8 | _HEX[data[at + 4]] << 4 | _HEX[data[at + 5]])
 
 
 @kernel(_nrt=False, forceinline=True)
@@ -196,7 +198,7 @@ def _scan_line(data: Bytes, at: int, end: int, tokens: Ints, count: int, stack: 
 def _scan(data: Bytes, offsets: Ints, tokens: Ints, roots: Ints, stack: Ints) -> None:
     count = 0
     for line in range(roots.size):
-        after = _scan_line(data, np.int64(offsets[line]), np.int64(offsets[line + 1]), tokens, count, stack)
+        after = _scan_line(data, _widen(offsets[line]), _widen(offsets[line + 1]), tokens, count, stack)
         roots[line] = -1 if after < 0 else count
         count = max(count, after)
 
@@ -215,7 +217,7 @@ def unescape(data: Bytes, tokens: Ints, values: Ints, text: Bytes, offsets: Ints
             written += stop - at
             if stop == end:
                 break
-            at, point = stop + 2, np.int64(_ESCAPES[data[stop + 1]])
+            at, point = stop + 2, _widen(_ESCAPES[data[stop + 1]])
             if not point:
                 at, point = stop + 6, _code_unit(data, stop, end)
                 if 0xD800 <= point < 0xDC00:

@@ -70,10 +70,16 @@ class JsonChunk(Chunk):
         columns = self._all_columns
         if not columns.odd.any():
             return columns.batch
+        records = self.records()
         try:
-            return RecordChunk(self.records()).arrow()
-        except SourceError as error:
-            raise SourceError(f"{self._place.file.path}: {error}") from error
+            if columns.mixes_truth_and_floats:
+                raise TypeError("a field holds both booleans and numbers")  # Arrow would make true 1.0.
+            return pa.RecordBatch.from_struct_array(pa.array(records))
+        except (pa.ArrowException, TypeError, OverflowError, UnicodeError) as error:
+            raise SourceError(
+                f"{self._place.file.path} does not fit into Arrow columns ({error}). Give each field one "
+                "type, or leave some out with columns=."
+            ) from error
 
     def text(self) -> tuple[Bytes, Ints]:
         """The lines as the file has them, and their offsets."""
@@ -109,9 +115,7 @@ class JsonChunk(Chunk):
                 try:
                     parse(line.as_buffer())
                 except pa.ArrowException as error:
-                    problem = (
-                        f"the line does not fit schema= ({error}). Change that, or choose with columns=."
-                    )
+                    problem = f"the line does not fit schema= ({error}). Change that, or choose with columns=."
                     raise self._error(row, problem) from error
             raise
 
@@ -175,11 +179,7 @@ class JsonChunk(Chunk):
         try:
             record = json.loads(line)
         except (ValueError, RecursionError) as error:
-            cause = (
-                f"{error.msg}, character {error.pos + 1}"
-                if isinstance(error, json.JSONDecodeError)
-                else error
-            )
+            cause = f"{error.msg}, character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
             problem = f"this is not JSON ({cause})"
         else:
             if isinstance(record, dict):

@@ -13,10 +13,10 @@ from torch_dedup.sources.formats.base import CHUNK_BYTES, PIECE_BYTES, DataFile,
 from torch_dedup.sources.formats.search import Bytes
 
 MAX_RECORD_BYTES = 1 << 30
-_LOOK_BYTES = 1 << 16
+_LOOK_BYTES = 1 << 14
 
 # A byte that the encoding lacks becomes invalid UTF-8, so that one check finds it and its line.
-codecs.register_error("torch_dedup.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("torch_dedup.mark", lambda error: ("\udcff", error.end))
 
 
 class Block(NamedTuple):
@@ -53,9 +53,9 @@ def read_blocks(file: DataFile, options: ReadOptions, piece: int = 0, pieces: in
     place, skip = Place(file, options), options.skip_lines
     seekable = not file.compression and options.encoding == "utf-8" and file.size
     for data, offset in _cut_file(place, piece, pieces) if seekable else _cut_stream(place):
-        start = len(codecs.BOM_UTF8) if not offset and data.startswith(codecs.BOM_UTF8) else 0
+        start = len(codecs.BOM_UTF8) if not offset and bytes(data[:3]) == codecs.BOM_UTF8 else 0
         if skip:
-            skipped = data[start:].splitlines(keepends=True)[:skip]
+            skipped = bytes(data[start:]).splitlines(keepends=True)[:skip]
             skip, start = skip - len(skipped), start + sum(map(len, skipped))
         block = Block(np.frombuffer(data, np.uint8)[start:], offset + start)
         _check_encoding(place, block)
@@ -64,9 +64,7 @@ def read_blocks(file: DataFile, options: ReadOptions, piece: int = 0, pieces: in
 
 
 def strings(data: Bytes, offsets: NDArray[np.int32]) -> pa.StringArray:
-    return pa.Array.from_buffers(
-        pa.string(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)]
-    )
+    return pa.Array.from_buffers(pa.string(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
 
 
 def _check_encoding(place: Place, block: Block) -> None:
@@ -75,11 +73,7 @@ def _check_encoding(place: Place, block: Block) -> None:
         if data.size and data.max() > 127:
             strings(data, np.array([0, data.size], np.int32)).validate(full=True)
         # ASCII in UTF-16 is valid UTF-8, with a zero after or before each letter.
-        if (
-            block.offset
-            or data.size < 4
-            or not any(data[i] and not data[1 - i : 64 : 2].any() for i in (0, 1))
-        ):
+        if block.offset or data.size < 4 or not any(data[i] and not data[1 - i : 64 : 2].any() for i in (0, 1)):
             return
         position = 0
     except pa.ArrowInvalid:
@@ -98,13 +92,13 @@ def _too_long(place: Place, offset: int) -> SourceError:
     return place.error(offset, "the line is over 1 GiB long. Check format=, or split it.")
 
 
-def _cut_file(place: Place, piece: int, pieces: int) -> Iterator[tuple[bytes, int]]:
+def _cut_file(place: Place, piece: int, pieces: int) -> Iterator[tuple[pa.Buffer, int]]:
     size = place.file.size
     with open_bytes(place.file, place.options) as raw:
 
-        def read(start: int, count: int) -> bytes:
+        def read(start: int, count: int) -> pa.Buffer:
             raw.seek(start)
-            data: bytes = raw.read(count)
+            data = raw.read_buffer(count)  # Arrow's allocator reuses its pages; Python's would fault in new ones.
             if len(data) < min(count, size - start):
                 raise SourceError(f"{place.file.path} shrank while it was read. Start again.")
             return data
@@ -112,7 +106,7 @@ def _cut_file(place: Place, piece: int, pieces: int) -> Iterator[tuple[bytes, in
         def next_line(position: int, limit: int) -> int:
             """The first line start from `position` on, or something past `limit` if none is before it."""
             for start in range(position - 1, limit, _LOOK_BYTES):
-                window = read(start, _LOOK_BYTES + 1)
+                window = read(start, _LOOK_BYTES + 1).to_pybytes()
                 ends = [end for mark in (b"\n", b"\r") if (end := window.find(mark, 0, _LOOK_BYTES)) >= 0]
                 if ends:
                     return min(size, start + min(ends) + 1 + window.startswith(b"\r\n", min(ends)))

@@ -6,6 +6,7 @@ import re
 import stat
 from collections.abc import Iterator, Mapping
 from typing import Any
+from urllib.parse import unquote
 
 from torch_dedup.errors import SourceError
 from torch_dedup.sources.formats.base import DataFile, locate
@@ -29,7 +30,7 @@ _NOT_DATA = re.compile(
 )
 _URL = re.compile(r"[a-z][a-z0-9+.-]+(://|::)", re.IGNORECASE)
 
-_Found = tuple[str, int, str]  # Path, size and stamp.
+_Found = tuple[str, int, str, str]  # Path, size, stamp, and the path's part below what the user named.
 
 
 def classify(path: str) -> tuple[str | None, str | None]:
@@ -45,17 +46,17 @@ def list_files(pattern: str, format: str | None, storage_options: Mapping[str, A
     """The files that one path, folder or glob stands for, sorted by name."""
     pattern = pattern.removeprefix("file://")
     try:
-        found = sorted(
-            _find_remote(pattern, storage_options) if _URL.match(pattern) else _find_local(pattern)
-        )
+        found = sorted(_find_remote(pattern, storage_options) if _URL.match(pattern) else _find_local(pattern))
     except OSError as error:
         raise SourceError(f"{pattern} cannot be listed: {error}") from error
     if not found:
         raise SourceError(f"No data file is at {pattern}. Check the path: a file, a folder or a glob.")
+    found = list({each[0]: each for each in found}.values())  # `**` matches folders and their files.
     # `datasets` saves state.json beside its Arrow files. Anywhere else that name may be data.
-    arrow_folders = {os.path.dirname(path) for path, _, _ in found if path.endswith(".arrow")}
+    arrow_folders = {os.path.dirname(path) for path, *_ in found if path.endswith(".arrow")}
     files = []
-    for path, size, stamp in found:
+    for path, size, stamp, below in found:
+        folders = below.split("/")[:-1]
         if os.path.basename(path) == "state.json" and os.path.dirname(path) in arrow_folders:
             continue
         promised, compression = classify(path)
@@ -64,15 +65,30 @@ def list_files(pattern: str, format: str | None, storage_options: Mapping[str, A
                 f"The name of {path} does not tell its format. Pass format= (parquet, arrow, jsonl, csv, "
                 "tsv or text), or leave it out with a glob such as '*.parquet'."
             )
-        # In "x.parquet.gzip" the suffix names the codec of the pages.
-        files.append(DataFile(path, size, stamp, chosen, None if chosen == "parquet" else compression))
+        if "_delta_log" in folders:
+            raise SourceError(
+                f"{pattern} holds a Delta table, whose files include deleted rows. Pass the list of its "
+                "current files, which deltalake's DeltaTable.file_uris() gives."
+            )
+        if chosen == "parquet":  # In "x.parquet.gzip" the suffix names the codec of the pages.
+            files.append(DataFile(path, size, stamp, chosen, None, _partition(folders)))
+        else:
+            files.append(DataFile(path, size, stamp, chosen, compression))
     return files
+
+
+def _partition(folders: list[str]) -> tuple[tuple[str, str | None], ...]:
+    """Spark, Hive and Arrow move a column out of the files, into folders named like `lang=en`."""
+    pairs = {
+        unquote(name): unquote(value) for name, equals, value in (f.partition("=") for f in folders) if name and equals
+    }
+    return tuple((name, None if value == "__HIVE_DEFAULT_PARTITION__" else value) for name, value in pairs.items())
 
 
 def look_again(file: DataFile, storage_options: Mapping[str, Any]) -> DataFile:
     """The file with the size and stamp that it has now."""
     if file.is_local:
-        _, size, stamp = _describe_local(file.path)
+        size, stamp = _describe_local(file.path)
     else:
         filesystem, path = locate(file.path, storage_options)
         filesystem.invalidate_cache(path)
@@ -87,34 +103,34 @@ def _is_data(relative_path: str) -> bool:
 def _find_local(pattern: str) -> Iterator[_Found]:
     pattern = os.path.expanduser(pattern)
     if os.path.lexists(pattern):
-        yield from _walk(os.path.abspath(pattern))
+        yield from _walk(os.path.abspath(pattern), "")
         return
     literal = os.path.dirname(re.split(r"[*?[]", pattern)[0])
     for match in glob.glob(pattern, recursive=True):
-        if _is_data(match[len(literal) :]):
-            yield from _walk(os.path.abspath(match))
+        if _is_data(below := match[len(literal) :]):
+            yield from _walk(os.path.abspath(match), below)
 
 
-def _walk(path: str, ancestors: tuple[str, ...] = ()) -> Iterator[_Found]:
+def _walk(path: str, below: str, ancestors: tuple[str, ...] = ()) -> Iterator[_Found]:
     if not os.path.isdir(path):
-        yield _describe_local(path)
+        yield path, *_describe_local(path), below
     elif (real := os.path.realpath(path)) not in ancestors:
         for name in filter(_is_data, os.listdir(path)):
-            yield from _walk(os.path.join(path, name), (*ancestors, real))
+            yield from _walk(os.path.join(path, name), f"{below}/{name}", (*ancestors, real))
 
 
-def _describe_local(path: str) -> _Found:
+def _describe_local(path: str) -> tuple[int, str]:
     status = os.stat(path)
     if not stat.S_ISREG(status.st_mode):
         raise SourceError(f"{path} is a pipe or a device, which cannot be read again. Save it to a file.")
-    return path, status.st_size, str(status.st_mtime_ns)
+    return status.st_size, str(status.st_mtime_ns)
 
 
 def _find_remote(url: str, storage_options: Mapping[str, Any]) -> Iterator[_Found]:
     filesystem, path = locate(url, storage_options)
     filesystem.invalidate_cache()
     if filesystem.isfile(path):
-        yield url, *_describe_remote(filesystem.info(path))
+        yield url, *_describe_remote(filesystem.info(path)), ""
         return
     literal = path.rstrip("/")
     if glob.has_magic(path):
@@ -126,8 +142,8 @@ def _find_remote(url: str, storage_options: Mapping[str, Any]) -> Iterator[_Foun
         entries = filesystem.find(path, detail=True)
     outer = url.partition("::")[2]
     for name, entry in entries.items():
-        if entry["type"] != "directory" and not name.endswith("/") and _is_data(name[len(literal) :]):
-            yield filesystem.unstrip_protocol(name) + (outer and f"::{outer}"), *_describe_remote(entry)
+        if entry["type"] != "directory" and not name.endswith("/") and _is_data(below := name[len(literal) :]):
+            yield filesystem.unstrip_protocol(name) + (outer and f"::{outer}"), *_describe_remote(entry), below
 
 
 def _describe_remote(entry: Mapping[str, Any]) -> tuple[int, str]:

@@ -40,10 +40,14 @@ def _open(raw: pa.NativeFile, file: DataFile) -> pq.ParquetFile:
     return opened
 
 
+def _select(file: DataFile, names: list[str], options: ReadOptions) -> list[str]:
+    return select_columns(file.path, names + [name for name, _ in file.partition if name not in names], options)
+
+
 def count_pieces(file: DataFile, options: ReadOptions) -> int:
     with open_bytes(file, options) as raw:
         opened = _open(raw, file)
-        select_columns(file.path, opened.schema_arrow.names, options)
+        _select(file, opened.schema_arrow.names, options)
         return int(opened.num_row_groups)
 
 
@@ -51,11 +55,14 @@ def read(file: DataFile, piece: int, options: ReadOptions) -> Iterator[FileChunk
     with open_bytes(file, options) as raw:
         opened = _open(raw, file)
         names = opened.schema_arrow.names
-        selected = select_columns(file.path, names, options)
-        columns = None if selected == names else selected
-        for batch in _sized_batches(opened, piece, columns):
+        selected = _select(file, names, options)
+        stored = [name for name in selected if name in names] if selected != names else names
+        for batch in _sized_batches(opened, piece, None if stored == names else stored):
+            for name, value in file.partition:
+                if name not in names:
+                    batch = batch.append_column(name, pa.repeat(pa.scalar(value, pa.string()), len(batch)))
             # To Parquet the name "a.b" also means the field b of a column a.
-            batch = batch.select(columns) if columns else batch
+            batch = batch if selected == names else batch.select(selected)
             yield FileChunk(apply_schema(file.path, batch, options.schema), file.path)
 
 
@@ -68,7 +75,7 @@ def _sized_batches(opened: pq.ParquetFile, group: int, columns: list[str] | None
     metadata = opened.metadata.row_group(group)
     if not metadata.num_rows:
         return
-    least_width = 1 if columns else max(1, metadata.total_byte_size // metadata.num_rows)
+    least_width = max(1, metadata.total_byte_size // metadata.num_rows) if columns is None else 1
     first_rows = max(1, min(_SAMPLE_ROWS, CHUNK_BYTES // least_width))
     held: list[pa.RecordBatch] = []
     batches = opened.iter_batches(first_rows, row_groups=[group], columns=columns, use_threads=False)

@@ -34,9 +34,7 @@ class ReadAhead:
             self._bets[os.getpid(), position + 1] = stream
 
 
-def _chain(
-    read: Callable[[int], Iterator[Chunk]], parts: Sequence[int], start: int
-) -> Iterator[Chunk | None]:
+def _chain(read: Callable[[int], Iterator[Chunk]], parts: Sequence[int], start: int) -> Iterator[Chunk | None]:
     for part in parts[start:]:
         yield from read(part)
         yield None

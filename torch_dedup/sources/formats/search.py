@@ -25,9 +25,7 @@ def _matches(typing_context: Any, data: Any, position: Any, first: Any, second: 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector = ir.VectorType(ir.IntType(8), _LANES)
         start = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-        loaded = builder.load(
-            builder.bitcast(builder.gep(start, [arguments[1]]), vector.as_pointer()), align=1
-        )
+        loaded = builder.load(builder.bitcast(builder.gep(start, [arguments[1]]), vector.as_pointer()), align=1)
 
         def compare(operator: str, byte: Any) -> Any:
             blank, index = ir.Constant(vector, None), ir.IntType(32)
@@ -61,11 +59,11 @@ def find(data: Bytes, position: int, end: int, first: int, second: int, below: i
     while position < end and position + _LANES <= data.size:
         hits = _matches(data, position, first, second, below)
         if hits:
-            return min(position + trailing_zeros(hits), end)  # type: ignore[no-any-return]
+            return min(position + int(trailing_zeros(hits)), end)
         position += _LANES
     while position < end:
         byte = data[position]
-        if byte == first or byte == second or byte < below:
+        if byte in (first, second) or byte < below:
             return position
         position += 1
     return end

@@ -1,0 +1,153 @@
+import fcntl
+import json
+import os
+import pty
+import signal
+import struct
+import subprocess
+import sys
+import termios
+
+import pytest
+
+from tests.offline.helpers import write
+from torch_dedup import FileSource
+from torch_dedup.cli import main
+
+ROWS = [{"id": str(number), "text": text} for number, text in enumerate(["a", "b\x1b[2J", "a", "", "b\x1b[2J", "a"])]
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "data/a.csv", ROWS[:4])
+    write(tmp_path / "data/b.jsonl", ROWS[4:])
+    write(tmp_path / "test.txt", [{"text": "a"}])
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments, status=0):
+        assert main(arguments) == status
+        printed = capsys.readouterr()
+        assert not (printed.out if status else printed.err)
+        return printed.err if status else printed.out
+
+    return run
+
+
+def python(code, *arguments, **options):
+    return subprocess.Popen([sys.executable, "-c", code, *arguments], stdout=subprocess.PIPE, text=True, **options)
+
+
+def test_scan_prints_a_report(run):
+    assert run("scan", "data", "--key", "text", "--exclude", "test.txt").splitlines() == [
+        "records     6",
+        "distinct    3  by text",
+        "duplicates  3  50.0%",
+        "null keys   0",
+        "empty keys  1",
+        "excluded    3  50.0%, 1 distinct",
+        "",
+        "records  duplicates    rate  file",
+        "      4           1   25.0%  a.csv",
+        "      2           2  100.0%  b.jsonl",
+        "",
+        "times  most repeated",
+        '    3  "a"',
+        r'    2  "b\x1b[2J"',
+    ]
+
+
+def test_scan_without_a_key_names_the_id_and_the_flags_to_pass(run):
+    assert run("scan", "data").splitlines()[-2:] == [
+        "At least 3 more records differ from an earlier one only in 'id'.",
+        "To count those as duplicates, pass --key text",
+    ]
+
+
+def test_scan_prints_one_json_object_and_draws(run, tmp_path):
+    excluded = "--exclude", "test.txt", "--exclude", "data/b.jsonl"
+    report = json.loads(run("scan", "data", "--key", "text", "--json", "--plot", "a.png", *excluded))
+    assert [report[name] for name in ("records", "unique", "duplicates", "excluded")] == [6, 3, 3, 5]
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_copy_says_what_it_wrote(run):
+    assert run("copy", "data", "o.parquet", "--key", "text", "--exclude", "test.txt").splitlines() == [
+        "records     6",
+        "written     2  to o.parquet",
+        "duplicates  1  listed in o.parquet.dedup-refs.parquet",
+        "excluded    3",
+    ]
+    assert list(FileSource("o.parquet")) == [ROWS[1], ROWS[3]]
+    assert json.loads(run("copy", "data", "o.parquet", "--overwrite", "--json"))["unique"] == 6
+
+
+def test_every_reading_option_has_a_flag(run, tmp_path):
+    (tmp_path / "export").write_bytes('Title\n01\t"é\tx\n1\t"é\ty\n'.encode("cp1252"))
+    flags = r"--format csv --delimiter \t --encoding cp1252 --skip-lines 1 --no-quoting --names n,t,u --columns n,t"
+    run("copy", "export", "o.jsonl", *flags.split(), "--schema", "n=int64")
+    assert list(FileSource("o.jsonl")) == [{"n": 1, "t": '"é'}]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("scan nothing*", "No data file is at nothing*"),
+        ("scan \x1b[2J", r"No data file is at \x1b[2J"),
+        ("scan data --key Text", "a.csv: --key asks for 'Text'"),
+        ("scan data --format jsonl", "a.csv, line 1: this is not JSON"),
+        ("scan data/a.csv --delimiter ::", "--delimiter must be"),
+        ("scan data --plot a.txt", "must end in .png"),
+        ("scan data --plot nowhere/a.png", "does not exist"),
+        ("scan data --threads 0", "--threads must be at least 1"),
+        ("copy data o.csv", "must end in .parquet"),
+        ("copy data/a.csv data/b.jsonl", "pass --overwrite."),
+        ("copy data data/b.jsonl --overwrite", "one of the inputs"),
+    ],
+)
+def test_an_error_is_one_line_that_names_flags(run, arguments, message):
+    (line,) = run(*arguments.split(), status=2).splitlines()
+    assert line.startswith("torch-dedup: ") and message in line
+
+
+def test_wrong_usage_is_one_line_too(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["copy", "data"])
+    assert capsys.readouterr().err == "torch-dedup copy: the following arguments are required: OUT (see --help)\n"
+
+
+def test_help_loads_nothing_heavy_and_scan_loads_no_torch():
+    code = """
+import contextlib, sys
+from torch_dedup.cli import main
+for command in [], ["scan"], ["copy"]:
+    with contextlib.suppress(SystemExit):
+        main([*command, "--help"])
+assert not {"numpy", "pyarrow", "numba", "torch"} & set(sys.modules)
+assert main(["scan", "data", "--key", "text", "--exclude", "test.txt"]) == 0
+assert not {"torch", "lightning", "matplotlib"} & set(sys.modules)
+"""
+    process = python(code)
+    assert "--plot FILE.png" in process.communicate()[0]
+    assert process.returncode == 0
+
+
+def test_a_terminal_gets_a_bar_and_ctrl_c_ends_it_cleanly():
+    code = """
+import sys, threading
+from torch_dedup.cli import main
+from torch_dedup.offline.buckets import Buckets
+Buckets.add = lambda *_: (print("scanning", flush=True), [threading.Event().wait(0.05) for _ in range(4000)])
+sys.exit(main(["scan", "data"]))
+"""
+    screen, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    process = python(code, stderr=terminal, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL))
+    assert process.stdout.readline() == "scanning\n"
+    process.send_signal(signal.SIGINT)
+    assert process.communicate()[0] == "" and process.returncode == 130
+    shown = os.read(screen, 10_000).decode()
+    os.close(screen), os.close(terminal)
+    assert "scan   0%|" in shown and shown.endswith("\rtorch-dedup: interrupted\r\n")

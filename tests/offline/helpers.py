@@ -1,0 +1,62 @@
+import csv
+import json
+import random
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from torch_dedup.offline import outputs
+from torch_dedup.sources.base import Shard
+from torch_dedup.sources.formats import ipc, lines, parquet
+
+
+def shrink(patch, chunk=500, piece=2000, segment=1500):
+    """Makes small files span many chunks, pieces and segments. `patch` is a `setattr`."""
+    for module in ipc, lines, parquet:
+        patch(module, "CHUNK_BYTES", chunk)
+    for module in ipc, lines:
+        patch(module, "PIECE_BYTES", piece)
+    for output in outputs.JsonlOutput, outputs.ParquetOutput:
+        patch(output, "segment_bytes", segment)
+
+
+def write(path, rows, group=40):
+    """Writes dicts in the format that the name says, and returns the path."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.suffix == ".parquet":
+        pq.write_table(pa.Table.from_pylist(rows), path, row_group_size=group)
+    elif path.suffix in (".arrow", ".arrows"):
+        table = pa.Table.from_pylist(rows)
+        with (pa.ipc.new_file if path.suffix == ".arrow" else pa.ipc.new_stream)(path, table.schema) as writer:
+            writer.write_table(table, group)
+    elif path.suffix in (".csv", ".tsv"):
+        with open(path, "w", newline="", encoding="utf-8") as file:
+            writer = csv.DictWriter(file, rows[0], delimiter="," if path.suffix == ".csv" else "\t")
+            writer.writeheader()
+            writer.writerows(rows)
+    elif path.suffix == ".jsonl":
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    elif path.suffix == ".txt":
+        path.write_text("".join(row["text"] + "\n" for row in rows), encoding="utf-8")
+    else:
+        plain = write(path.with_suffix(""), rows, group)
+        with pa.output_stream(path) as compressed:
+            compressed.write(plain.read_bytes())
+        plain.unlink()
+    return path
+
+
+def numbered(count, distinct, seed=0):
+    """Rows with an ID each, whose texts repeat."""
+    generator = random.Random(seed)
+    texts = (int(distinct * generator.random() ** 2) for _ in range(count))
+    return [{"id": number, "text": f"text number {text}"} for number, text in enumerate(texts)]
+
+
+def chunks_of(source, shard=None):
+    return [chunk for part in source.parts(shard or Shard()) for chunk in part.read()]
+
+
+def digests_of(source, key=None):
+    return np.concatenate([chunk.digests(key) for chunk in chunks_of(source)]).tolist()

@@ -1,0 +1,128 @@
+import json
+import random
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from tests.offline.helpers import chunks_of, digests_of, shrink
+from torch_dedup import FileSource, digest, normalized_text
+from torch_dedup.errors import SourceError
+from torch_dedup.sources.formats import json_scan
+
+NUMBERS = "0 -0 7 -12 9007199254740993 8999999999999999999 -9223372036854775808 9223372036854775808 1" + "0" * 30
+FLOATS = "1.0 -0.0 0.1 1e2 1E+2 2.5e-3 1e400 -1e400 1e-400 4.9e-324 0.30000000000000004 NaN -Infinity"
+LETTERS = ["a", "é", "😀", "x" * 40, r"\n", r"\"", r"\\", r"\/", r"\u0000", r"\u00E9", r"\u20ac", r"\ud83d\ude00"]
+
+
+def random_json(generator, kind, depth=0):
+    """Text, so that spellings vary. `kind` seeds the shape, which most lines of a file share."""
+    shape = random.Random(kind if generator.random() < 0.95 else generator.random())
+    choice = shape.randrange(6 if depth < 3 else 4) if depth else 4
+    space = generator.choice(["", "", " ", " \t"])
+    if depth and generator.random() < 0.1:
+        return "null"
+    if choice < 3:
+        return generator.choice([NUMBERS, FLOATS, "true false"][choice].split())
+    if choice == 3:
+        return '"' + "".join(generator.choices(LETTERS, k=generator.randrange(4))) + '"'
+    if choice == 5:
+        items = (random_json(generator, f"{kind}[]", depth + 1) for _ in range(generator.randrange(4)))
+        return f"[{space}{f'{space},{space}'.join(items)}]"
+    names = generator.choices(["a", "b", "é", r"\u00e9", ""], [9, 9, 3, 1, 1], k=generator.randrange(4))
+    fields = (f'"{name}"{space}:{space}{random_json(generator, f"{kind}{name}", depth + 1)}' for name in names)
+    return f"{{{space}{','.join(fields)}{space}}}"
+
+
+@pytest.fixture
+def source(tmp_path):
+    def source(*lines, **options):
+        (tmp_path / "a.jsonl").write_text("\n".join(lines), encoding="utf-8")
+        return FileSource(tmp_path / "a.jsonl", **options)
+
+    return source
+
+
+def test_records_and_digests_are_those_of_json_loads(source):
+    generator = random.Random(0)
+    for kind in range(120):
+        lines = [f'{{"k":{random_json(generator, kind, 1)},"v":{random_json(generator, kind)}}}' for _ in range(30)]
+        records, read = list(map(json.loads, lines)), source(*lines)
+        assert json.dumps(list(read)) == json.dumps(records)
+        for key in None, "k", ["v", "k"]:
+            assert digests_of(read, key) == [digest(record, key) for record in records], (kind, key)
+        assert chunks_of(read)[0].digests_without(["k"]).tolist() == [digest({"v": r["v"]}) for r in records]
+
+
+def test_the_scanner_accepts_no_line_that_json_loads_refuses():
+    generator, lines = random.Random(1), []
+    for number in range(20_000):
+        line = list(random_json(generator, number))
+        at = generator.randrange(len(line))
+        line[at : at + generator.randrange(2)] = generator.choice(["", *'{}[]",:\\-+.0e1utn \t\x00\x0c'])
+        lines.append("".join(line).strip() or "x")
+    data = np.frombuffer("\n".join(lines).encode(), "u1")
+    roots = json_scan.scan(data, json_scan.line_offsets(data)).roots
+    accepted = [line for line, root in zip(lines, roots, strict=True) if root >= 0]
+    assert 2000 < len(accepted) < 10_000
+    assert all(isinstance(json.loads(line), dict) for line in accepted)
+
+
+def test_usual_lines_are_hashed_without_becoming_objects(source, monkeypatch):
+    records = [{"text": f"É\n{n}", "score": n / 3, "ids": [n, 2], "meta": {"ok": True, "no": None}} for n in range(9)]
+    (chunk,) = chunks_of(source(*map(json.dumps, records)))
+    monkeypatch.setattr(type(chunk), "_parse", None)
+    for key in None, "text", ["ids", "meta"], normalized_text("text"):
+        assert chunk.digests(key).tolist() == [digest(record, key) for record in records]
+    assert chunk.arrow().to_pylist() == records
+
+
+def test_values_that_arrow_would_merge_stay_apart(source):
+    values = [2**53, 2**53 + 1, 1, 1.0, True, "1", "2024-01-02", "2024-01-02 00:00:00", [], {}, "", None]
+    assert len(set(digests_of(source(*(json.dumps({"v": value}) for value in values)), "v"))) == len(values)
+
+
+def test_objects_with_ever_new_names_and_deep_ones_are_read(source):
+    records = [{"counts": {f"word{n}": {f"next{n}": n}}} for n in range(3000)]
+    records.append({"deep": json.loads("[" * 40 + "]" * 40)})
+    assert digests_of(source(*map(json.dumps, records))) == list(map(digest, records))
+
+
+def test_blank_lines_a_bom_and_crlf_change_nothing(source):
+    assert list(source('\ufeff{"a": 1}\r', "", " \t\r", ' {"a": "\u2028"} ', "")) == [{"a": 1}, {"a": "\u2028"}]
+    assert list(source("", " ")) == []
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"a": 1', "this is not JSON"),
+        ('{"a": 1} {"a": 2}', r"this is not JSON \(Extra data"),
+        ('{"a": 1, "b": tru}', "this is not JSON"),
+        ('{"a": 1, "b": ' + "[" * 100_000, "this is not JSON"),
+        ("[1]", "this is JSON, but not an object"),
+        ('{"b": 1}', "key= asks for 'a'"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_line_is_reported_with_its_number(source, monkeypatch, line, message):
+    shrink(monkeypatch.setattr)
+    with pytest.raises(SourceError, match=rf"a\.jsonl, line 1001: {message}"):
+        digests_of(source(*['{"a": 1}', ""] * 500, line, '{"a": 1}'), "a")
+
+
+def test_a_projected_field_may_be_absent_from_some_lines(source):
+    read = source('{"a": 1, "b": 2, "c": 3}', '{"a": 1}', '{"c": 1}', columns=["a", "b"])
+    assert list(read) == [{"a": 1, "b": 2}, {"a": 1}, {}]
+    assert digests_of(read) == list(map(digest, read))
+
+
+def test_a_schema_types_every_line_and_drops_no_field_in_silence(source):
+    schema = pa.schema({"n": pa.float64(), "ids": pa.list_(pa.int32())})
+    assert list(source('{"n": 1, "ids": [1]}', "{}", schema=schema)) == [
+        {"n": 1.0, "ids": [1]},
+        {"n": None, "ids": None},
+    ]
+    for line in '{"n": "x"}', '{"n": 1, "other": 2}':
+        with pytest.raises(SourceError, match="line 2: the line does not fit schema="):
+            list(source("{}", line, schema=schema))
