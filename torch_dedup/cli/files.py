@@ -3,10 +3,11 @@
 import argparse
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from torch_dedup import files
+from torch_dedup.printing import printable
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "--catalog": {
@@ -83,8 +84,8 @@ def _scan(arguments: argparse.Namespace) -> int:
         create_table=arguments.create_table,
     )
     if arguments.json:
-        return _print_json(report, groups=_groups_as_json(report.members()))
-    _write(_groups_as_text(report.members()))
+        return _print_json(report, groups=_groups_as_json(report.streamed_groups()))
+    _write(_groups_as_text(report.streamed_groups()))
     return _finish(report.skipped, f"{_totals(report)}; {_size(report.bytes_saved)} to be saved")
 
 
@@ -142,26 +143,23 @@ def _signature(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _groups_as_text(members: Iterable[tuple[str, int, int, str]]) -> Iterator[str]:
-    left = 0
-    for file_hash, size, count, location in members:
-        if not left:
-            left = count
-            yield f"{file_hash}  {count:,} files of {_size(size)}\n"
-        left -= 1
-        yield f"  {_shown(location)}\n"
+def _groups_as_text(groups: Iterable[tuple[str, int, Iterable[str]]]) -> Iterator[str]:
+    for file_hash, size, locations in groups:
+        yield f"{file_hash}  {_size(size)} each\n"
+        for location in locations:
+            yield f"  {_shown(location)}\n"
 
 
-def _groups_as_json(members: Iterable[tuple[str, int, int, str]]) -> Iterator[str]:
+def _groups_as_json(groups: Iterable[tuple[str, int, Iterator[str]]]) -> Iterator[str]:
     from json.encoder import encode_basestring_ascii as quoted
 
-    left, comma = 0, ""
-    for file_hash, size, count, location in members:
-        if not left:
-            yield f'{comma}{{"hash": "{file_hash}", "size": {size}, "locations": ['
-            left, comma = count, ", "
-        left -= 1
-        yield quoted(location) + (", " if left else "]}")
+    comma = ""
+    for file_hash, size, locations in groups:
+        yield f'{comma}{{"hash": "{file_hash}", "size": {size}, "locations": [{quoted(next(locations))}'
+        for location in locations:
+            yield f", {quoted(location)}"
+        yield "]}"
+        comma = ", "
 
 
 def _print_json(report: Any, groups: Iterable[str] | None = None) -> int:
@@ -180,7 +178,9 @@ def _with_commas(items: Iterable[str]) -> Iterator[str]:
 
 
 def _write(pieces: Iterable[str]) -> None:
-    sys.stdout.writelines(pieces)
+    pieces = iter(pieces)
+    while text := "".join(islice(pieces, 1000)):  # Few system calls, even where stdout is unbuffered.
+        sys.stdout.write(text)
 
 
 def _finish(problems: Any, summary: str, verb: str = "skipped") -> int:
@@ -211,5 +211,4 @@ def _size(size: float) -> str:
 
 
 def _shown(text: str) -> str:
-    """A name with a line end or a terminal's escape in it must not pass for other output."""
-    return text if text.isprintable() else repr(text)
+    return text if text.isprintable() else printable(text)

@@ -1,42 +1,53 @@
 """boto3 clients under the user's own AWS configuration."""
 
-import os
+import random
+import time
 from typing import Any
 
 from torch_dedup.errors import SetupError
 
 try:
     import boto3
-    import botocore.session
     from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError
 except ImportError as error:
     raise SetupError("S3 and DynamoDB need boto3. Install the `aws` extra.") from error
 
-__all__ = ["BotoCoreError", "ClientError", "client", "code", "unreachable"]
+__all__ = ["ATTEMPTS", "BotoCoreError", "ClientError", "back_off", "call", "client", "code", "unreachable"]
+
+ATTEMPTS = 20  # Some minutes' worth.
+_THROTTLED = ("ProvisionedThroughputExceededException", "RequestLimitExceeded", "ThrottlingException")
 
 
 def client(service: str) -> Any:
     try:
-        session = botocore.session.get_session()
-        retries: dict[str, Any] = {}
-        # Ride out throttling with jittered backoff, unless the user has chosen otherwise.
-        for name, option, value in (
-            ("retry_mode", "mode", "standard"),
-            ("max_attempts", "total_max_attempts", 10),
-        ):
-            if f"AWS_{name.upper()}" not in os.environ and name not in session.get_scoped_config():
-                retries[option] = value
         config = Config(
-            retries=retries,
             max_pool_connections=64,
             # We compute and compare checksums ourselves, in the pass that hashes the content anyway.
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
         )
-        return boto3.Session(botocore_session=session).client(service, config=config)
+        return boto3.Session().client(service, config=config)
     except (BotoCoreError, ValueError) as error:
         raise unreachable(service, error) from error
+
+
+def call(client: Any, operation: str, parameters: dict[str, Any]) -> Any:
+    """Waits out a busy server. botocore's own retries share a budget, which a busy job soon spends."""
+    attempt = 0
+    while True:
+        try:
+            return getattr(client, operation)(**parameters)
+        except ClientError as error:
+            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+            attempt += 1
+            if attempt == ATTEMPTS or not (status in (429, 500, 502, 503, 504) or code(error) in _THROTTLED):
+                raise
+        back_off(attempt)
+
+
+def back_off(attempt: int) -> None:
+    time.sleep(random.uniform(0, min(0.05 * 2**attempt, 20)))
 
 
 def code(error: Any) -> str:

@@ -4,17 +4,21 @@ Two files of one size are *suspects* until a signature that both have differs, o
 step gathers one kind of evidence, from the cheapest up, on those that are suspects still.
 """
 
+import json
 import os
+import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from itertools import groupby, product
+from functools import partial
+from itertools import compress, groupby, product
 from typing import Any
 
 from torch_dedup.errors import SetupError
 from torch_dedup.files.catalogs.base import COLUMNS
-from torch_dedup.files.entry import Entry, FileError, encode
+from torch_dedup.files.entry import Entry, FileError
 from torch_dedup.files.inventory import ENTRY, Inventory, entry_of
-from torch_dedup.files.signatures import KINDS, PREFIX_BYTES, proof, signatures_of
+from torch_dedup.files.signatures import ALGORITHMS, KINDS, PREFIX_BYTES, prefix_of, proof, signatures_of
 from torch_dedup.files.threads import map_ahead
 
 # Learns about some files, and gives each one's error.
@@ -26,13 +30,16 @@ _PROFILE = " + ".join(f"{1 << bit} * ({kind} IS NOT NULL)" for bit, kind in enum
 _LARGE_BYTES = 8 << 20
 _IN_STEP = 8  # Files open at once in one thread.
 _PAGE_ROWS = 2048
-_TASK_ROWS, _TASK_BYTES = 256, 32 << 20
+_TASK_ROWS, _TASK_BYTES = 256, 16 << 20
+_SAVE_SECONDS = 2  # What a kill can undo, and how soon other workers learn of a reading.
 
 
 class Comparison:
     def __init__(self, inventory: Inventory) -> None:
         self._inventory, self._db, self._stores = inventory, inventory.db, inventory.stores
         self._proof = proof(inventory.trust_crc64)
+        self._unsaved: list[int] = []
+        self._saved_at = time.monotonic()
 
     def run(self) -> None:
         empty = "size = 0 AND sha256 IS NULL"
@@ -49,21 +56,8 @@ class Comparison:
             )
         """)
         self._narrow()
-        unproven = f"{self._proof} IS NULL"
-        self._gather(f"{_REMOTE} AND NOT probed", _each(self._stores.probe), probing=True)
-        worth = unproven if self._inventory.trust_crc64 else f"({unproven} OR size > {_LARGE_BYTES})"
-        for place in (f"NOT {_REMOTE}", _REMOTE):
-            self._gather(
-                f"{place} AND prefix IS NULL AND size > {PREFIX_BYTES} AND {worth}", _each(self._prefix)
-            )
-        # Local files go first, and in the algorithms that objects carry, which may spare a download.
-        counts = ", ".join(f"count({kind})" for kind in KINDS[:-1])
-        [carried] = self._db.execute(f"SELECT {counts} FROM work WHERE rowid IN suspects AND {_REMOTE}")
-        kinds = sorted({self._proof, *(kind for kind, count in zip(KINDS, carried, strict=False) if count)})
-        self._gather(f"NOT {_REMOTE} AND {unproven}", lambda entries: self._together(entries, kinds))
-        self._gather(
-            f"{_REMOTE} AND {unproven}", _each(lambda entry: self._stores.compute(entry, [self._proof]))
-        )
+        if self._db.execute("SELECT 1 FROM suspects LIMIT 1").fetchall():
+            self._gather_all()
         if self._inventory.trust_crc64:
             # Files proven equal by SHA-256 must share one name for their content.
             self._db.execute("""
@@ -72,16 +66,43 @@ class Comparison:
                 ) AS known WHERE work.sha256 = known.sha256 AND crc64nvme IS NULL AND known.value IS NOT NULL
             """)
 
-    def _prefix(self, entry: Entry) -> None:
-        self._stores.compute(entry, ["prefix"])
+    def _gather_all(self) -> None:
+        unproven = f"{self._proof} IS NULL"
+        self._gather(_each(self._stores.probe), "NOT probed", remote=True, probing=True)
+        # Local files go first, and in the algorithms that objects carry, which may spare a download.
+        counts = ", ".join(f"count({kind})" for kind in ALGORITHMS)
+        [carried] = self._db.execute(f"SELECT {counts} FROM work WHERE rowid IN suspects AND {_REMOTE}")
+        kinds = sorted({self._proof, *compress(ALGORITHMS, carried)})
+        worth = unproven if self._inventory.trust_crc64 else f"({unproven} OR size > {_LARGE_BYTES})"
+        no_prefix = f"prefix IS NULL AND size > {PREFIX_BYTES} AND {worth}"
+        self._gather(partial(self._prefix_and_on, kinds), no_prefix, remote=False)
+        self._gather(_each(self._prefix), no_prefix, remote=True)
+        self._gather(partial(self._whole, kinds), unproven, remote=False)
+        self._gather(_each(lambda entry: self._stores.compute(entry, [self._proof])), unproven, remote=True)
 
-    def _together(self, entries: list[Entry], kinds: list[str]) -> list[FileError | None]:
-        errors: list[FileError | None] = []
-        for _, run in groupby(entries, lambda entry: (entry.size, entry.signatures.get("prefix"))):
-            alike = list(run)
-            for start in range(0, len(alike), _IN_STEP):
-                errors += self._stores.compute_together(alike[start : start + _IN_STEP], kinds)
+    def _prefix(self, entry: Entry) -> None:
+        entry.signatures["prefix"] = prefix_of(b"".join(self._stores.read(entry, PREFIX_BYTES)))
+
+    def _prefix_and_on(self, kinds: list[str], entries: list[Entry]) -> list[FileError | None]:
+        """Local files whose prefixes turn out equal are read to their ends at once."""
+        errors = list(_each(self._prefix)(entries))
+        alike = defaultdict(list)
+        for index, entry in enumerate(entries):
+            if not errors[index]:
+                alike[entry.size, entry.signatures["prefix"]].append(index)
+        for indexes in alike.values():
+            if len(indexes) > 1:
+                for index, error in zip(indexes, self._in_step(kinds, [entries[i] for i in indexes]), strict=True):
+                    errors[index] = error
         return errors
+
+    def _whole(self, kinds: list[str], entries: list[Entry]) -> list[FileError | None]:
+        runs = groupby(entries, lambda entry: (entry.size, entry.signatures.get("prefix")))
+        return [error for _, alike in runs for error in self._in_step(kinds, list(alike))]
+
+    def _in_step(self, kinds: list[str], alike: list[Entry]) -> Iterator[FileError | None]:
+        for start in range(0, len(alike), _IN_STEP):
+            yield from self._stores.compute_together(alike[start : start + _IN_STEP], kinds)
 
     def _narrow(self) -> None:
         """Keeps the suspects that still have a partner. Files with the same kinds of signature are taken
@@ -104,10 +125,10 @@ class Comparison:
             )
         self._db.execute("DROP TABLE facts")
 
-    def _gather(self, condition: str, step: Step, *, probing: bool = False) -> None:
+    def _gather(self, step: Step, condition: str, *, remote: bool, probing: bool = False) -> None:
         # Other scans' files go first: if they are gone, ours need no reading.
         for whose in ("NOT mine", "mine"):
-            wanted = f"{whose} AND {condition}"
+            wanted = f"{whose} AND ({_REMOTE}) = {remote} AND {condition}"
             self._db.executescript(f"""
                 DROP TABLE IF EXISTS queue;
                 CREATE TABLE queue AS SELECT rowid AS id FROM work WHERE rowid IN suspects AND {wanted}
@@ -115,10 +136,10 @@ class Comparison:
             """)
             [(count,)] = self._db.execute("SELECT count(*) FROM queue")
             if count:
-                self._work_off(count, wanted, step, probing)
+                self._work_off(step, self._tasks(count, wanted, remote), remote, probing)
                 self._narrow()
 
-    def _work_off(self, count: int, wanted: str, step: Step, probing: bool) -> None:
+    def _work_off(self, step: Step, tasks: Iterator[list[Any]], remote: bool, probing: bool) -> None:
         unreachable: list[FileError | None] = []
 
         def perform(task: list[Any]) -> tuple[list[Any], list[Entry], Sequence[FileError | None]]:
@@ -126,33 +147,29 @@ class Comparison:
             try:
                 return task, entries, unreachable * len(task) or step(entries)
             except SetupError as error:
-                if task[0][1]:
+                if task[0][1] or not remote:
                     raise
                 # Another scan's bucket is out of reach. Do not wait for it again and again.
                 unreachable[:] = [FileError(str(error))]
                 return task, entries, unreachable * len(task)
 
-        remote = f"NOT {_REMOTE}" not in wanted
-        threads = 16 if remote else min(16, os.cpu_count() or 1)
-        tasks = self._tasks(count, wanted, remote)
-        learnt: list[tuple[int, Entry]] = []
-        unsaved_bytes = 0
+        threads = 16 if remote else min(8, max(2, os.cpu_count() or 1))
+        learnt: dict[int, dict[str, str]] = {}
         try:
-            with closing(
-                map_ahead(perform, tasks, threads, ahead=4 * threads, stop=self._stores.stop)
-            ) as results:
+            with closing(map_ahead(perform, tasks, threads, ahead=4 * threads, stop=self._stores.stop)) as results:
                 for task, entries, errors in results:
                     for row, entry, error in zip(task, entries, errors, strict=True):
                         if error:
                             self._inventory.drop(row[0], error)
                         else:
-                            learnt.append((row[0], entry))
-                            unsaved_bytes += entry.size
-                    if len(learnt) >= (100 if remote else _PAGE_ROWS) or unsaved_bytes >= 1 << 30:
-                        self._record(learnt, probing)
-                        learnt, unsaved_bytes = [], 0
-        finally:
-            self._record(learnt, probing)
+                            learnt[row[0]] = entry.signatures
+                    due = time.monotonic() > self._saved_at + _SAVE_SECONDS
+                    if due or len(learnt) >= _PAGE_ROWS:
+                        self._record(learnt, probing, save=due)
+            self._record(learnt, probing, save=False)
+        except (KeyboardInterrupt, SetupError):
+            self._record(learnt, probing, save=True)
+            raise
 
     def _tasks(self, count: int, wanted: str, remote: bool) -> Iterator[list[Any]]:
         """Workers on the same files start at different places, and take over each other's results."""
@@ -169,8 +186,9 @@ class Comparison:
             task: list[Any] = []
             size = 0
             for row in self._db.execute(page).fetchall():
-                full = len(task) >= _TASK_ROWS or (size >= _TASK_BYTES and row[3] != task[-1][3])
-                if task and (remote or full or (len(task) % _IN_STEP == 0 and size >= _TASK_BYTES)):
+                # Local files of one size stay together, so that they can be read in step.
+                full = len(task) >= _TASK_ROWS or size >= _TASK_BYTES
+                if task and (remote or (full and (row[3] != task[-1][3] or len(task) % _IN_STEP == 0))):
                     yield task
                     task, size = [], 0
                 task.append(row)
@@ -187,20 +205,20 @@ class Comparison:
             [(*row[COLUMNS.index("probed") :], ids[row[:3]]) for row in known if row[:3] in ids],
         )
 
-    def _record(self, learnt: list[tuple[int, Entry]], probing: bool) -> None:
-        if not learnt:
-            return
-        kinds = sorted({kind for _, entry in learnt for kind in entry.signatures})
-        changes = "".join(f"{kind} = coalesce(?, {kind}), " for kind in kinds)
-        self._db.execute("BEGIN")
-        self._db.executemany(
-            f"UPDATE work SET {changes} probed = probed OR {probing}, unsaved = 1 WHERE rowid = ?",
-            [(*map(entry.signatures.get, kinds), row) for row, entry in learnt],
+    def _record(self, learnt: dict[int, dict[str, str]], probing: bool, *, save: bool) -> None:
+        kinds = set().union(*learnt.values())
+        changes = "".join(f"{kind} = coalesce(json_extract(value, '$.{kind}'), {kind}), " for kind in kinds)
+        # One statement: with one for each row, this thread would queue for the GIL after every row.
+        self._db.execute(
+            f"""UPDATE work SET {changes} probed = probed OR {probing}, unsaved = 1 FROM json_each(?)
+            WHERE work.rowid = CAST(key AS INTEGER)""",
+            [json.dumps(learnt)],
         )
-        self._db.execute("COMMIT")
-        # A local prefix is as quickly read again as saved twice.
-        if kinds != ["prefix"] or encode(learnt[0][1].location) >= b"s3://":
-            self._inventory.save(f"rowid IN ({','.join(str(row) for row, _ in learnt)})")
+        self._unsaved += learnt
+        learnt.clear()
+        if save:
+            self._inventory.save(f"rowid IN ({','.join(map(str, self._unsaved))})")
+            self._unsaved, self._saved_at = [], time.monotonic()
 
 
 def _each(learn: Callable[[Entry], None]) -> Step:

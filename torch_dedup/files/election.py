@@ -79,10 +79,7 @@ class Election:
             elif seat and (left := self._left_behind(seat, entry.size, way)):
                 self._catalog.swap(key, text, json.dumps({"copy": left, "next": seat["next"]}))
             else:
-                later = ("crc64nvme" if self._trust_crc64 else "prefix", "sha256")
-                kind = next(
-                    (kind for kind in (*cheap, *later) if kind not in way and "sha256" not in way), None
-                )
+                kind = self._next_kind(cheap, way)
                 claim = {"worker": self.heartbeat.worker, "origin": origin, "path": path, "next": kind}
                 if not self._catalog.swap(key, text, claimed := json.dumps(claim)):
                     continue
@@ -91,31 +88,48 @@ class Election:
                 except FileError:
                     self._catalog.swap(key, claimed, json.dumps(claim | {"worker": None}))
                     raise
-                if self._catalog.swap(
-                    key, claimed, json.dumps({"copy": copy, "origin": origin, "next": kind})
-                ):
+                if self._catalog.swap(key, claimed, json.dumps({"copy": copy, "origin": origin, "next": kind})):
                     return copy, is_new
 
-    def _if_equal(
-        self, key: str, text: str | None, seat: dict[str, Any], entry: Entry, origin: str
-    ) -> Copy | None:
+    def _next_kind(self, cheap: Sequence[str], way: dict[str, str]) -> str | None:
+        if "sha256" in way:
+            return None
+        if self._trust_crc64:
+            # Any other kind would have an object that carries a CRC64NVME downloaded.
+            order = ["sha256"] if "sha256" in cheap and "crc64nvme" not in cheap else ["crc64nvme"]
+        else:
+            order = [*sorted(cheap, key=lambda kind: kind != "prefix"), "prefix"]
+        return next((kind for kind in order if kind not in way), "sha256")
+
+    def _if_equal(self, key: str, text: str | None, seat: dict[str, Any], entry: Entry, origin: str) -> Copy | None:
         """The seat's copy, if it has this content. A copy that is lost or spoilt is equal to nothing."""
         recorded = Copy(*seat["copy"])
+        if is_remote(entry.location) and not entry.signatures:
+            self._stores.probe(entry)
         if entry.differs_from(recorded.signatures):
             return None
         copy = intact(self._stores, self._root, recorded._replace(signatures=dict(recorded.signatures)))
         if copy is None:
             return None
-        equal = seat.get("origin") == origin
-        if not equal:
-            held = copy.entry(self._root)
-            for side in (entry, held) if seat["next"] else ():
-                self._stores.signature(side, seat["next"] if seat["next"] != "sha256" else self._proof)
-            equal = self._stores.equal(entry, held, self._proof)
+        equal = seat.get("origin") == origin or self._proven_equal(entry, copy.entry(self._root), seat["next"])
         if copy != recorded:
             # Spare the next comer the reading. Losing this race loses nothing else.
             self._catalog.swap(key, text, json.dumps(seat | {"copy": copy}))
         return copy if equal else None
+
+    def _proven_equal(self, entry: Entry, held: Entry, first: str | None = None) -> bool:
+        """Tries the kind `first` before the proof. A file at the destination that cannot be read is no match."""
+        for kind in (first if first and first != "sha256" else self._proof, self._proof):
+            if entry.size != held.size or entry.differs_from(held.signatures):
+                return False
+            if "sha256" in entry.signatures and "sha256" in held.signatures:
+                return True
+            try:
+                self._stores.signature(held, kind)
+            except FileError:
+                return False
+            self._stores.signature(entry, kind)
+        return not entry.differs_from(held.signatures)
 
     def _left_behind(self, seat: dict[str, Any], size: int, way: dict[str, str]) -> Copy | None:
         """The copy of a worker that died before it could say so.
@@ -165,10 +179,7 @@ class Election:
                 except Taken:
                     found = find(self._stores, self._root, path)
             # An equal file that is there already will do, unless it is a hard link to the source.
-            if found and (is_remote(found.location) or found.version != entry.version):
-                with suppress(FileError):
-                    if self._stores.equal(entry, found, self._proof):
-                        return Copy(
-                            path, found.size, found.version, found.signatures | entry.signatures
-                        ), False
+            apart = found and (is_remote(found.location) or found.version != entry.version)
+            if found and apart and self._proven_equal(entry, found):
+                return Copy(path, found.size, found.version, found.signatures | entry.signatures), False
         raise FileError(f"no name in {self._root} is free for its copy")

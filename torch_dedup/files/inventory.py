@@ -1,13 +1,18 @@
 """One job's private picture of its sources, joined with what the catalog knows."""
 
+import json
+import marshal
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import xxhash
 
 from torch_dedup.files.catalogs.base import COLUMNS, Catalog
 from torch_dedup.files.entry import Entry, decode, encode
 from torch_dedup.files.locations import inside
-from torch_dedup.files.report import Problems
+from torch_dedup.files.report import Problems, pages
 from torch_dedup.files.signatures import KINDS
 from torch_dedup.files.stores import Stores
 
@@ -20,6 +25,23 @@ def entry_of(row: Sequence[Any]) -> Entry:
     return Entry(decode(row[0]), row[1], row[2], {k: v for k, v in zip(KINDS, row[3:], strict=False) if v})
 
 
+class Totals(NamedTuple):
+    files: int
+    unique: int
+    duplicates: int
+    bytes: int
+    bytes_saved: int
+
+
+def _packed(values: list[Any]) -> bytes:
+    # Never stored beyond the job. Version 2 gives equal bytes for equal values.
+    return marshal.dumps(values, 2)
+
+
+def _now() -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+
+
 def _literal(location: bytes) -> str:
     return f"x'{location.hex()}'"
 
@@ -27,9 +49,10 @@ def _literal(location: bytes) -> str:
 class Inventory:
     """Tables:
 
-    - `listed`: the files of the sources.
+    - `batches`, and after `unpack` `listed`: the files of the sources.
     - `asides`: their folders and links.
     - `work`: those files (`mine`), and the catalog's other files of the same sizes, with their signatures.
+    - `hashed`: after `totals`, those of mine that have a hash, with equal ones next to each other.
     """
 
     def __init__(self, roots: list[str], stores: Stores, catalog: Catalog, *, trust_crc64: bool) -> None:
@@ -37,10 +60,13 @@ class Inventory:
         self.skipped = Problems()
         self.db = self.skipped.db
         self.saved = 0
+        self._listing = xxhash.xxh3_128()
+        self._key = f"scan/{xxhash.xxh3_128_hexdigest(json.dumps([roots, trust_crc64]).encode())}"
         self._hash = "'sha256:' || sha256"
         if trust_crc64:
             self._hash = f"coalesce('crc64nvme:' || crc64nvme, {self._hash})"
         self.db.executescript(f"""
+            CREATE TABLE batches (packed);
             CREATE TABLE listed (location, size, version);
             CREATE TABLE asides (location, kind, detail);
             CREATE TABLE failed (location PRIMARY KEY) WITHOUT ROWID;
@@ -63,11 +89,24 @@ class Inventory:
 
         self.db.execute("BEGIN")
         for root in self.roots:
-            self.db.executemany("INSERT INTO listed VALUES (?, ?, ?)", self.stores.at(root).walk(root, aside))
+            values = chain.from_iterable(self.stores.at(root).walk(root, aside))
+            while batch := list(islice(values, 900)):
+                packed = _packed(batch)
+                self._listing.update(packed)
+                self.db.execute("INSERT INTO batches VALUES (?)", [packed])
         self.db.execute("COMMIT")
         for own in map(encode, self.catalog.own_files):
             if any(start <= own < end for start, end in self._spans):
                 self.db.execute("INSERT INTO failed VALUES (?)", [own])
+
+    def unpack(self) -> None:
+        """Turns the batches into rows, which a scan that finds nothing changed has no need of."""
+        self.db.execute("BEGIN")
+        for (packed,) in self.db.execute("SELECT * FROM batches"):
+            batch = marshal.loads(packed)
+            self.db.execute(f"INSERT INTO listed VALUES {','.join(['(?,?,?)'] * (len(batch) // 3))}", batch)
+        self.db.execute("DELETE FROM batches")
+        self.db.execute("COMMIT")
 
     def load(self, *, remote_peers: bool) -> None:
         self.catalog.attach(self.db)
@@ -79,7 +118,7 @@ class Inventory:
                 probed IS NULL OR file_hash IS NOT {self._hash}
             FROM listed l LEFT JOIN catalog.files USING (location, size, version)
             WHERE l.location NOT IN failed""",
-            [time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())],
+            [_now()],
         )
         ends = [b"", *(end for span in self._spans for end in span), b"\xff" if remote_peers else b"s3://"]
         gaps = [(start, min(end, ends[-1])) for start, end in zip(ends[::2], ends[1::2], strict=True)]
@@ -104,7 +143,7 @@ class Inventory:
     def save(self, condition: str) -> None:
         condition = f"unsaved AND {condition}"
         if self.db.execute(f"SELECT 1 FROM work WHERE {condition} LIMIT 1").fetchall():
-            self.catalog.save(self.db, f"SELECT {', '.join(COLUMNS)} FROM work WHERE {condition}")
+            self.catalog.save(self.db, f"SELECT {', '.join(COLUMNS)} FROM work WHERE {condition} ORDER BY location")
             self.saved += self.db.execute(f"UPDATE work SET unsaved = 0 WHERE {condition}").rowcount
 
     def save_all(self) -> None:
@@ -114,24 +153,51 @@ class Inventory:
             self.save(f"rowid >= {start} AND rowid < {start + _SAVE_ROWS}")
 
     def forget_vanished(self) -> None:
+        """Removes the rows under our roots that this job has no file for."""
         within = self._within(self._spans)
         [(surplus,)] = self.db.execute(
             f"SELECT (SELECT count(*) FROM {within}) != (SELECT count(*) FROM work WHERE mine)"
         )
-        if surplus or self.saved:
+        if surplus:
             self.catalog.forget(
                 self.db, f"SELECT location FROM {within} WHERE location NOT IN (SELECT location FROM work)"
             )
 
-    def totals(self) -> tuple[int, int, int, int]:
-        """The number of files and of distinct ones, their bytes, and the bytes of the duplicates."""
+    def totals(self) -> Totals:
         [(files, size)] = self.db.execute("SELECT count(*), coalesce(sum(size), 0) FROM work WHERE mine")
-        self.db.executescript("""
-            DROP TABLE IF EXISTS groups;
-            CREATE TABLE groups AS SELECT size, file_hash, count(*) AS files FROM work
-            WHERE mine AND file_hash IS NOT NULL GROUP BY size, file_hash HAVING files > 1
-        """)
+        self._sort_hashed("(SELECT * FROM work WHERE mine)")
         [(repeats, saved)] = self.db.execute(
-            "SELECT coalesce(sum(files - 1), 0), coalesce(sum((files - 1) * size), 0) FROM groups"
+            """SELECT count(*), coalesce(sum(a.size), 0) FROM hashed a
+            JOIN hashed b ON b.rowid = a.rowid + 1 AND b.file_hash = a.file_hash AND b.size = a.size"""
         )
-        return files, files - repeats, size, saved
+        return Totals(files, files - repeats, repeats, size, saved)
+
+    def _sort_hashed(self, table: str) -> None:
+        self.db.executescript(f"""
+            DROP TABLE IF EXISTS hashed;
+            CREATE TABLE hashed AS SELECT file_hash, size, location FROM {table}
+            WHERE +file_hash IS NOT NULL ORDER BY size DESC, file_hash, location
+        """)
+
+    def remember(self, totals: Totals) -> None:
+        """Lets the next scan stop early, if it lists the same and the catalog still gives the same groups."""
+        if not self.db.execute("SELECT 1 FROM failed LIMIT 1").fetchall():
+            outcome = json.dumps([self._listing.hexdigest(), self._groups_digest(), totals])
+            self.catalog.swap(self._key, self.catalog.read(self._key), outcome)
+
+    def recall(self) -> Totals | None:
+        listing, groups, totals = json.loads(self.catalog.read(self._key) or "[0, 0, 0]")
+        if listing != self._listing.hexdigest():
+            return None
+        self.catalog.attach(self.db)
+        within = self._within(self._spans)
+        if self.db.execute(f"SELECT count(*) FROM {within}").fetchall() != [(totals[0],)]:
+            return None
+        self._sort_hashed(within)
+        return Totals(*totals) if groups == self._groups_digest() else None
+
+    def _groups_digest(self) -> str:
+        digest = xxhash.xxh3_128()
+        for page in pages(self.db, "hashed"):
+            digest.update(_packed(page))
+        return digest.hexdigest()

@@ -44,7 +44,9 @@ def outermost(locations: Location | Iterable[Location]) -> list[str]:
     return roots
 
 
-def refuse_overlap(read: str, written: str) -> None:
+def check_writable(written: str, *, read: str) -> None:
+    if not is_remote(written) and os.path.exists(written) and not os.path.isdir(written):
+        raise SetupError(f"{written} is not a folder. Name a folder, which need not exist yet.")
     if contains(read, written) or contains(written, read):
         raise SetupError(f"{written} overlaps {read}, which must not change. Choose a place outside it.")
 

@@ -5,13 +5,13 @@ import os
 import re
 import sqlite3
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from torch_dedup.errors import LogError, SetupError
 from torch_dedup.files.copying import Copy
-from torch_dedup.files.entry import Entry, FileError, decode, encode
+from torch_dedup.files.entry import Changed, FileError, decode, encode
 from torch_dedup.files.locations import contains, inside, is_plain
 from torch_dedup.files.signatures import ALGORITHMS
 from torch_dedup.files.stores import Stores
@@ -30,6 +30,7 @@ _KINDS: dict[str, dict[str, type]] = {
 }
 
 Line = dict[str, Any]
+T = TypeVar("T")
 
 
 def reference(location: str, version: str, copy: Copy, attributes: Attributes, trusted: bool) -> Line:
@@ -70,19 +71,25 @@ def _kind(line: Line) -> str:
 
 
 class Manifest:
-    """Numbered files that are never rewritten, merged into two tables.
+    """Numbered files that are never rewritten, merged into tables.
 
     - `manifest`: the latest line on each location, and the number of its file.
+    - `superseded`: the earlier lines on files, whose copies are still there.
     - `omitted`: what the latest run on each source skipped.
     """
 
-    def __init__(self, db: sqlite3.Connection, stores: Stores, root: str) -> None:
-        self.root = root
+    def __init__(self, db: sqlite3.Connection, stores: Stores, root: str, algorithm: str = "crc64nvme") -> None:
+        self.root, self._algorithm = root, algorithm
         self.count = 0
         self.sources: dict[str, str] = {}  # Each source, and the folder that its paths are relative to.
         self._db, self._stores = db, stores
         db.executescript("""
             CREATE TABLE manifest (location PRIMARY KEY, kind, number, line) WITHOUT ROWID;
+            CREATE TABLE superseded (number, line);
+            CREATE TRIGGER keep BEFORE INSERT ON manifest BEGIN
+                INSERT INTO superseded SELECT number, line FROM manifest
+                WHERE location = new.location AND kind = 'copy';
+            END;
             CREATE TABLE omitted (location PRIMARY KEY, line) WITHOUT ROWID;
         """)
 
@@ -90,12 +97,11 @@ class Manifest:
         """Names this destination in catalogs. It goes when the destination is emptied, and they forget."""
         location = f"{inside(self.root)}{FOLDER}/id"
         try:
-            while (found := self._stores.stat(location)) is None and create:
+            while (text := self._read(location, b"".join)) is None and create:
                 self._create(f"{FOLDER}/id", [f"{os.urandom(16).hex()}\n".encode()], 33)
-            text = b"".join(self._stores.at(location).read(found, 64)) if found else None
         except FileError as error:
             raise SetupError(f"Cannot use {self.root} as a destination: {error}.") from error
-        return text.decode("ascii", "replace").strip() if text is not None else None
+        return text[:32].decode("ascii", "replace") if text is not None else None
 
     def _create(self, path: str, chunks: Iterable[bytes], size: int) -> bool:
         """Writes a file, unless another worker is first."""
@@ -103,7 +109,7 @@ class Manifest:
         if not store.can_hold(self.root, path):
             raise FileError(f"{path} would not lie inside it")
         try:
-            store.create(self.root, path, chunks, size, "crc64nvme", Attributes())
+            store.create(self.root, path, chunks, size, self._algorithm, Attributes())
         except Taken:
             if self._stores.stat(inside(self.root) + path) is None:
                 raise
@@ -124,16 +130,14 @@ class Manifest:
         folder = f"{inside(self.root)}{FOLDER}/manifests"
         last = 0
         with suppress(Missing):
-            for location, _, _ in self._stores.at(folder).walk(folder, lambda *_: None):
-                if match := re.fullmatch(rb"/([0-9]{6,})\.jsonl", location[len(encode(folder)) :]):
+            for listed, _, _ in self._stores.at(folder).walk(folder, lambda *_: None):
+                if match := re.fullmatch(rb"/([0-9]{6,})\.jsonl", listed[len(encode(folder)) :]):
                     last = max(last, int(match[1]))
         while self.count < last:
             location = f"{folder}/{self.count + 1:06}.jsonl"
             try:
-                found = self._stores.stat(location)
-                if found is None:
+                if self._read(location, self._load) is None:
                     raise ValueError("it is missing, though later ones exist")
-                self._load(found)
             except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
                 raise LogError(
                     f"Cannot read the manifest {location}: {error}. Restore that file, or remove {folder} and "
@@ -141,15 +145,25 @@ class Manifest:
                 ) from error
             self.count += 1
 
-    def _load(self, entry: Entry) -> None:
-        lines = _lines(self._stores.at(entry.location).read(entry))
+    def _read(self, location: str, parse: Callable[[Iterator[bytes]], T]) -> T | None:
+        def attempt() -> T | None:
+            found = self._stores.stat(location)
+            return parse(_lines(self._stores.at(location).read(found))) if found else None
+
+        try:
+            return attempt()
+        except Changed:
+            # A local file's version moves once more just after it appears, when its staged name goes.
+            return attempt()
+
+    def _load(self, lines: Iterator[bytes]) -> int:
         header = json.loads(next(lines, b"{}"))
         if header.get("format") != _NAME:
             raise ValueError("it has no header")
         if header["version"] != FORMAT:
             raise LogError(
-                f"{entry.location} has format {header['version']}, and this release reads {FORMAT}. Upgrade "
-                "torch_dedup."
+                f"A manifest in {self.root} has format {header['version']}, and this release reads {FORMAT}. "
+                "Upgrade torch_dedup."
             )
         source = header["source"]
         if not contains(header["base"], source):
@@ -174,9 +188,10 @@ class Manifest:
             self._db.execute("COMMIT")
         if count != header["lines"]:
             raise ValueError(f"it has {count} of its {header['lines']} lines")
+        return count
 
-    def append(self, source: str, base: str, lines: Iterable[Line]) -> None:
-        """Adds those of one run's lines that are news. Workers that race get a number each."""
+    def append(self, source: str, base: str, lines: Iterable[Line]) -> int | None:
+        """Adds those of one run's lines that are news, and gives their file's number. Racers get one each."""
         self._db.execute("CREATE TABLE news (location, skipped, line)")
         self._db.execute("BEGIN")
         self._db.executemany(
@@ -195,19 +210,17 @@ class Manifest:
                 OR EXISTS ({skips[1]} EXCEPT {skips[0]}) FROM news"""
             )
             if not changed and source in self.sources:
-                return
+                return None
             header = {"format": _NAME, "version": FORMAT, "source": source, "base": base, "lines": count}
             if self._write(header):
-                self.refresh()
-                return
+                return self.count + 1
 
     def _write(self, header: Line) -> bool:
         path = f"{FOLDER}/manifests/{self.count + 1:06}.jsonl"
         with tempfile.TemporaryFile() as file:
             file.write(f"{json.dumps(header)}\n".encode())
             file.writelines(
-                f"{line}\n".encode()
-                for (line,) in self._db.execute("SELECT line FROM news ORDER BY location")
+                f"{line}\n".encode() for (line,) in self._db.execute("SELECT line FROM news ORDER BY location")
             )
             size = file.tell()
             file.seek(0)

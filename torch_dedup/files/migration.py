@@ -11,7 +11,7 @@ from torch_dedup.files.copying import Copy, intact
 from torch_dedup.files.election import Election
 from torch_dedup.files.entry import Changed, FileError, decode, encode
 from torch_dedup.files.inventory import ENTRY, Inventory, entry_of
-from torch_dedup.files.locations import Location, inside, is_remote, normalized, refuse_overlap
+from torch_dedup.files.locations import Location, check_writable, inside, is_remote, normalized
 from torch_dedup.files.manifest import FOLDER, Line, Manifest, copy_of, reference
 from torch_dedup.files.report import Problems, database_errors, rows
 from torch_dedup.files.scanning import survey
@@ -48,27 +48,19 @@ def migrate(
     """Gives the destination one verified copy of each content, and a manifest. Run it again to finish or
     update a migration, or several times at once to share the work."""
     source, destination, algorithm = normalized(source), normalized(destination), algorithm_named(algorithm)
-    refuse_overlap(source, destination)
+    check_writable(destination, read=source)
     stores = Stores()
     with database_errors(), closing(open_catalog(catalog, create_table=create_table)) as opened:
         inventory = Inventory([source], stores, opened, trust_crc64=trust_crc64)
-        manifest = Manifest(inventory.db, stores, destination)
+        manifest = Manifest(inventory.db, stores, destination, algorithm)
         manifest.refresh()
+        inventory.list_sources()
         survey(inventory, named_catalog=catalog is not None)
+        inventory.db.execute("DETACH catalog")
         job = _Job(inventory, manifest, algorithm, dry_run)
         job.run()
-        files, unique, size, saved = inventory.totals()
-    return Migration(
-        files,
-        unique,
-        files - unique,
-        size,
-        saved,
-        stores.bytes_read,
-        job.copied,
-        job.bytes_copied,
-        inventory.skipped,
-    )
+        totals = inventory.totals()
+    return Migration(*totals, stores.bytes_read, job.copied, job.bytes_copied, inventory.skipped)
 
 
 class _Job:
@@ -79,9 +71,7 @@ class _Job:
         self._inventory, self._manifest, self._dry_run = inventory, manifest, dry_run
         self._db, self._stores, self._root = inventory.db, inventory.stores, manifest.root
         [self._source] = inventory.roots
-        one_file = self._db.execute(
-            "SELECT 1 FROM listed WHERE location = ?", [encode(self._source)]
-        ).fetchall()
+        one_file = self._db.execute("SELECT 1 FROM listed WHERE location = ?", [encode(self._source)]).fetchall()
         self._base = (self._source.rpartition("/")[0] or "/") if one_file else self._source
         if not dry_run:
             self._create_private_folders()
@@ -115,27 +105,25 @@ class _Job:
         with self._election.heartbeat:
             self._seat_earlier_copies()
             self._place_all()
-        before = self._manifest.count
-        self._manifest.append(self._source, self._base, self._lines())
-        if self._manifest.count == before + 1:
-            self._inventory.catalog.swap(f"{self._identity}/manifest/{before + 1}", None, "seated")
+        if number := self._manifest.append(self._source, self._base, self._lines()):
+            self._inventory.catalog.swap(f"{self._identity}/manifest/{number}", None, "seated")
         self._stores.at(self._root).tidy(self._root)
 
     def _path(self, location: str) -> str:
         return location[len(inside(self._base)) :]
 
     def _create_private_folders(self) -> None:
-        """A file that its folder kept from other users must not be open to them as a copy."""
-        store = self._stores.at(self._root)
+        """What a folder kept from other users must not be open to them in its copy, or in the manifest."""
+        store, mode = self._stores.at(self._root), None
         for location, mode in self._db.execute(
-            "SELECT location, detail FROM asides WHERE kind = 'folder' AND detail & 45 != 45 ORDER BY location"
+            f"SELECT location, detail FROM asides WHERE kind = 'folder' AND ~detail & {0o055} ORDER BY location"
         ):
             path = self._path(decode(location))
             if not path or (store.can_hold(self._root, path) and not path.lower().startswith(FOLDER)):
                 with suppress(Taken):
                     store.create_folder(self._root, path, mode)
-            with suppress(Taken):
-                store.create_folder(self._root, f"{FOLDER}/copies", 0o700)
+        if mode is not None:
+            store.create_folder(self._root, FOLDER, 0o700)
 
     def _seat_earlier_copies(self) -> None:
         """Tells the catalog of copies that were made with another one, or before it was deleted."""
@@ -151,8 +139,9 @@ class _Job:
             key = f"{self._identity}/manifest/{number}"
             if catalog.read(key) is None:
                 lines = self._db.execute(
-                    "SELECT line FROM manifest WHERE kind = 'copy' AND number = ? "
-                    "GROUP BY json_extract(line, '$.copy')",
+                    """SELECT line FROM (
+                        SELECT number, line FROM manifest WHERE kind = 'copy' UNION ALL SELECT * FROM superseded
+                    ) WHERE number = ? GROUP BY json_extract(line, '$.copy')""",
                     [number],
                 )
                 for _ in map_ahead(seat, lines, THREADS, ahead=256, stop=self._stores.stop):
@@ -162,9 +151,7 @@ class _Job:
     def _place_all(self) -> None:
         # When a file cannot be copied, the next round tries one of its duplicates.
         while self._fill_queue():
-            results = map_ahead(
-                self._place, rows(self._db, "queue"), THREADS, ahead=1024, stop=self._stores.stop
-            )
+            results = map_ahead(self._place, rows(self._db, "queue"), THREADS, ahead=1024, stop=self._stores.stop)
             with closing(results):
                 for row, outcome, is_new in results:
                     if isinstance(outcome, FileError):
@@ -201,9 +188,6 @@ class _Job:
     def _place(self, row: Any) -> tuple[Any, Copy | FileError | None, bool]:
         line, shared, entry = row[2], row[3], entry_of(row[4:])
         cheap = [kind for bit, kind in enumerate(KINDS) if shared >> bit & 1]
-        if self._inventory.trust_crc64:
-            # Any other kind would have an object that carries a CRC64NVME downloaded.
-            cheap = ["sha256"] if "sha256" in cheap and "crc64nvme" not in cheap else []
         try:
             if line and (copy := intact(self._stores, self._root, copy_of(json.loads(line)))):
                 return row, copy, False
@@ -223,8 +207,6 @@ class _Job:
             if kind == "link":
                 yield {"location": decode(location), "link": decode(detail)}
             else:
-                yield {"location": decode(location), "folder": True} | (
-                    {} if detail is None else {"mode": detail}
-                )
+                yield {"location": decode(location), "folder": True} | ({} if detail is None else {"mode": detail})
         for location, reason in self._inventory.skipped:
             yield {"location": location, "skipped": reason}

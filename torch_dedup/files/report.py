@@ -29,9 +29,7 @@ class Problems:
         )
 
     def add(self, location: str, reason: object) -> None:
-        self.db.execute(
-            "INSERT OR IGNORE INTO problems VALUES (?, ?)", (encode(location), encode(str(reason)))
-        )
+        self.db.execute("INSERT OR IGNORE INTO problems VALUES (?, ?)", (encode(location), encode(str(reason))))
 
     def __len__(self) -> int:
         return int(self.db.execute("SELECT count(*) FROM problems").fetchone()[0])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch_dedup.files.copying import find, strongest, transfer
 from torch_dedup.files.entry import FileError, decode
-from torch_dedup.files.locations import Location, inside, normalized, refuse_overlap
+from torch_dedup.files.locations import Location, check_writable, inside, normalized
 from torch_dedup.files.manifest import Line, Manifest, copy_of
 from torch_dedup.files.report import Problems, database_errors
 from torch_dedup.files.signatures import algorithm_named
@@ -25,7 +25,7 @@ class Restoration(NamedTuple):
 def restore(destination: Location, target: Location, *, algorithm: str = "crc64nvme") -> Restoration:
     """Writes each file of the manifest under `target`. It overwrites nothing, and can be run again."""
     root, target, algorithm = normalized(destination), normalized(target), algorithm_named(algorithm)
-    refuse_overlap(root, target)
+    check_writable(target, read=root)
     stores, skipped = Stores(), Problems()
     store = stores.at(target)
 
@@ -55,9 +55,7 @@ def restore(destination: Location, target: Location, *, algorithm: str = "crc64n
         shared = _shared_parts(manifest.sources.values())
         # Folders go first, parents before children, for their modes. Links go last, so that none is followed.
         for kind, threads in (("folder", 1), ("copy", 8), ("link", 1)):
-            lines = skipped.db.execute(
-                "SELECT kind, line FROM manifest WHERE kind = ? ORDER BY location", [kind]
-            )
+            lines = skipped.db.execute("SELECT kind, line FROM manifest WHERE kind = ? ORDER BY location", [kind])
             with closing(map_ahead(rebuild, lines, threads, ahead=256, stop=stores.stop)) as results:
                 for line, error in results:
                     if error:

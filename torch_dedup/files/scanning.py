@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from itertools import groupby
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from torch_dedup.files.catalogs import open_catalog
@@ -31,17 +32,18 @@ class Scan(NamedTuple):
     bytes_read: int
     skipped: Problems
 
-    def members(self) -> Iterator[tuple[str, int, int, str]]:
-        """The hash, size, group size and location of each file that has a twin. Large files come first."""
-        for file_hash, size, count, location in self.skipped.db.execute(
-            "SELECT file_hash, size, files, location FROM work JOIN groups USING (size, file_hash) WHERE mine "
-            "ORDER BY size DESC, file_hash, location"
-        ):
-            yield file_hash, size, count, decode(location)
-
     def groups(self) -> Iterator[Group]:
-        for (file_hash, size), members in groupby(self.members(), lambda member: member[:2]):
-            yield Group(file_hash, size, [member[3] for member in members])
+        """Each set of two or more equal files, the largest files first."""
+        for file_hash, size, locations in self.streamed_groups():
+            yield Group(file_hash, size, list(locations))
+
+    def streamed_groups(self) -> Iterator[tuple[str, int, Iterator[str]]]:
+        """`groups` for those too long to hold. Read each one's locations before the next, as with `groupby`."""
+        for (file_hash, size), rows in groupby(self.skipped.db.execute("SELECT * FROM hashed"), itemgetter(0, 1)):
+            locations = map(decode, map(itemgetter(2), rows))
+            first = next(locations)
+            if second := next(locations, None):
+                yield file_hash, size, chain((first, second), locations)
 
 
 def scan(
@@ -55,15 +57,20 @@ def scan(
     roots = outermost(sources)
     with database_errors(), closing(open_catalog(catalog, create_table=create_table)) as opened:
         inventory = Inventory(roots, Stores(), opened, trust_crc64=trust_crc64)
-        survey(inventory, named_catalog=catalog is not None)
+        inventory.list_sources()
+        totals = inventory.recall()
+        if totals is None:
+            survey(inventory, named_catalog=catalog is not None)
+            totals = inventory.totals()
+            inventory.remember(totals)
+        inventory.db.execute("DETACH catalog")
         skip_links(inventory)
-        files, unique, size, saved = inventory.totals()
-    return Scan(files, unique, files - unique, size, saved, inventory.stores.bytes_read, inventory.skipped)
+    return Scan(*totals, inventory.stores.bytes_read, inventory.skipped)
 
 
 def survey(inventory: Inventory, *, named_catalog: bool) -> None:
-    """Fills the inventory, so that equal files, and only those, share a size and a `file_hash`."""
-    inventory.list_sources()
+    """Compares the listed files, so that equal ones, and only those, share a size and a `file_hash`."""
+    inventory.unpack()
     # With the default catalog, a scan of local folders has no reason to reach for S3.
     remote_peers = named_catalog or any(map(is_remote, inventory.roots))
     # A worker that has written looks again. Of two that run at once, at least one then sees the other's files.
@@ -75,11 +82,8 @@ def survey(inventory: Inventory, *, named_catalog: bool) -> None:
         if inventory.saved == saved or not inventory.catalog.may_have_changed(inventory.db):
             break
     inventory.forget_vanished()
-    inventory.db.execute("DETACH catalog")
 
 
 def skip_links(inventory: Inventory) -> None:
     for location, target in inventory.db.execute("SELECT location, detail FROM asides WHERE kind = 'link'"):
-        inventory.skipped.add(
-            decode(location), f"is a symbolic link to {decode(target)}, and was not followed"
-        )
+        inventory.skipped.add(decode(location), f"is a symbolic link to {decode(target)}, and was not followed")

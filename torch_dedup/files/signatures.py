@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable
 from functools import cache, partial
 from typing import Any
 
+import xxhash
+
 from torch_dedup.errors import SetupError
 
 # The checksums that S3 can store, strongest first.
@@ -65,26 +67,28 @@ class _Crc:
         return f"{self._value:0{self._digits}x}"
 
 
+def prefix_of(head: bytes) -> str:
+    return xxhash.xxh3_64_hexdigest(head)
+
+
 class _Prefix:
-    def __init__(self, function: Callable[[bytes], str], head: bytes = b"") -> None:
-        self._function, self._head = function, head
+    def __init__(self, head: bytes = b"") -> None:
+        self._head = head
 
     def update(self, chunk: bytes) -> None:
         self._head += chunk[: PREFIX_BYTES - len(self._head)]
 
     def copy(self) -> "_Prefix":
-        return _Prefix(self._function, self._head)
+        return _Prefix(self._head)
 
     def hexdigest(self) -> str:
-        return self._function(self._head)
+        return prefix_of(self._head)
 
 
 @cache
 def _factory(kind: str) -> Callable[[], Any]:
     if kind == "prefix":
-        import xxhash
-
-        return partial(_Prefix, xxhash.xxh3_64_hexdigest)
+        return _Prefix
     if kind == "crc32":
         import zlib
 

@@ -3,6 +3,7 @@
 import json
 import random
 from array import array
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -13,7 +14,7 @@ from torch_dedup.errors import SourceError
 from torch_dedup.files.catalogs import open_catalog
 from torch_dedup.files.entry import Changed, Entry, FileError, decode
 from torch_dedup.files.inventory import Inventory
-from torch_dedup.files.locations import Location, contains, inside, is_remote, outermost
+from torch_dedup.files.locations import Location, inside, is_remote, outermost
 from torch_dedup.files.report import Problem, database_errors
 from torch_dedup.files.scanning import skip_links, survey
 from torch_dedup.files.signatures import signatures_of
@@ -43,6 +44,7 @@ class DistinctFiles(Source):
         self._roots = outermost(sources)
         with database_errors(), closing(open_catalog(catalog)) as opened:
             inventory = Inventory(self._roots, Stores(read_links=True), opened, trust_crc64=trust_crc64)
+            inventory.list_sources()
             survey(inventory, named_catalog=catalog is not None)
             skip_links(inventory)
             if inventory.skipped and not skip_unreadable:
@@ -85,9 +87,7 @@ class DistinctFiles(Source):
         return map(partial(self._record, stores), order)
 
     def _record(self, stores: Stores, index: int) -> dict[str, Any]:
-        location, size, version, file_hash = json.loads(
-            self._packed[self._ends[index] : self._ends[index + 1]]
-        )
+        location, size, version, file_hash = json.loads(self._packed[self._ends[index] : self._ends[index + 1]])
         try:
             try:
                 data = b"".join(stores.read(Entry(location, size, version, {})))
@@ -95,7 +95,7 @@ class DistinctFiles(Source):
                 data = _read_anew(stores, location, file_hash)
         except FileError as error:
             raise SourceError(f"{location}: {error}.") from error
-        root = next(root for root in self._roots if contains(root, location))
+        root = self._roots[bisect(self._roots, inside(location), key=inside) - 1]
         return {
             "location": location,
             "path": location[len(inside(root)) :] or location.rpartition("/")[2],

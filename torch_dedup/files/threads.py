@@ -16,18 +16,34 @@ def map_ahead(
     """
     from concurrent.futures import Future, ThreadPoolExecutor
 
+    stop = stop or Event()
+    failures: list[BaseException] = []
+
+    def call(item: T) -> R:
+        try:
+            return function(item)
+        except BaseException as error:
+            # At once, since an earlier call may be waiting for this one.
+            failures.append(error)
+            stop.set()
+            raise
+
+    def result() -> R:
+        if waiting[0].exception():
+            raise failures[0]
+        return waiting.popleft().result()
+
     pool = ThreadPoolExecutor(threads)
     waiting: deque[Future[R]] = deque()
     try:
         for item in items:
-            waiting.append(pool.submit(function, item))
+            waiting.append(pool.submit(call, item))
             while waiting and (len(waiting) > (ahead or threads) or waiting[0].done()):
-                yield waiting.popleft().result()
+                yield result()
         while waiting:
-            yield waiting.popleft().result()
+            yield result()
     except BaseException:
-        if stop:
-            stop.set()
+        stop.set()
         raise
     finally:
         pool.shutdown(cancel_futures=True)

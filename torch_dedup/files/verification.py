@@ -21,9 +21,7 @@ class Verification(NamedTuple):
     problems: Problems
 
 
-def verify(
-    destination: Location, *, source: Location | None = None, trust_crc64: bool = False
-) -> Verification:
+def verify(destination: Location, *, source: Location | None = None, trust_crc64: bool = False) -> Verification:
     """Checks that each file in the manifest has a copy with its content, and that none was skipped.
 
     With `source`, also checks that each file that is there now is in the manifest as it is now.
@@ -38,7 +36,8 @@ def verify(
         manifest = Manifest(db, stores, root)
         manifest.require()
         db.executescript("""
-            CREATE TABLE claims AS SELECT location, line, json_extract(line, '$.copy', '$.size', '$.signatures') AS claim
+            CREATE TABLE claims AS
+            SELECT location, line, json_extract(line, '$.copy', '$.size', '$.signatures') AS claim
             FROM manifest WHERE kind = 'copy';
             CREATE TABLE faults (claim PRIMARY KEY, reason) WITHOUT ROWID;
         """)
@@ -52,9 +51,7 @@ def verify(
             problems.add(decode(location), f"was skipped by the migration: {json.loads(line)['skipped']}")
         if source is not None:
             _compare_source(normalized(source), manifest, stores, problems)
-        [(files, copies)] = db.execute(
-            "SELECT count(*), count(DISTINCT json_extract(line, '$.copy')) FROM claims"
-        )
+        [(files, copies)] = db.execute("SELECT count(*), count(DISTINCT json_extract(line, '$.copy')) FROM claims")
     return Verification(files, copies, stores.bytes_read, problems)
 
 

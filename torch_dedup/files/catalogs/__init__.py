@@ -8,13 +8,9 @@ from torch_dedup.files.catalogs.sqlite import SqliteCatalog
 from torch_dedup.files.locations import Location
 
 
-def open_catalog(
-    catalog: Location | None, *, create_table: bool = False, must_exist: bool = False
-) -> Catalog:
+def open_catalog(catalog: Location | None, *, create_table: bool = False, must_exist: bool = False) -> Catalog:
     if catalog is None:
-        folder = os.path.join(
-            os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torch-dedup"
-        )
+        folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "torch-dedup")
         os.makedirs(folder, 0o700, exist_ok=True)
         catalog = os.path.join(folder, "files.sqlite")
     name = os.fspath(catalog)
@@ -27,7 +23,5 @@ def open_catalog(
         raise SetupError(f"{name!r} is not a catalog. Give a local file's path or dynamodb://TABLE.")
     path = os.path.realpath(os.path.expanduser(name))
     if must_exist and not os.path.exists(path):
-        raise SetupError(
-            f"There is no catalog at {path}. Scan first, or name the catalog that the scan used."
-        )
+        raise SetupError(f"There is no catalog at {path}. Scan first, or name the catalog that the scan used.")
     return SqliteCatalog(path)

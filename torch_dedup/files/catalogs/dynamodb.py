@@ -2,7 +2,6 @@
 
 import hashlib
 import heapq
-import random
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,7 +18,6 @@ Item = dict[str, dict[str, Any]]
 INDEX = "file_hash-created_at"
 _KEY_BYTES = 2048
 _NUMBERS = ("size", "probed")
-_STALLS = 12
 # A partition of the index takes about 1,000 writes a second, and empty files come by the million.
 _EMPTY = (f"sha256:{hashlib.sha256().hexdigest()}", f"crc64nvme:{0:016x}")
 _EMPTY_SHARDS = 16
@@ -70,9 +68,15 @@ class DynamoCatalog(Catalog):
         self._client = aws.client("dynamodb")
         self._index = self._find_index(create)
         found = self.read("format")
-        if found is None:
+        if found is None and not self._call("scan", Limit=1, ConsistentRead=True)["Items"]:
             self.swap("format", None, str(FORMAT))
-        elif found != str(FORMAT):
+        found = found or self.read("format")
+        if found is None:
+            raise SetupError(
+                f"{self._name} holds another program's items, which a scan would overwrite. Name a new table, "
+                "and pass --create-table."
+            )
+        if found != str(FORMAT):
             raise newer_format(self._name, found)
 
     def _call(self, operation: str, *, expect: str = "", **parameters: Any) -> Any:
@@ -80,7 +84,7 @@ class DynamoCatalog(Catalog):
         if not operation.startswith("batch"):
             parameters["TableName"] = self._table
         try:
-            return getattr(self._client, operation)(**parameters)
+            return aws.call(self._client, operation, parameters)
         except (aws.ClientError, aws.BotoCoreError) as error:
             if expect and isinstance(error, aws.ClientError) and aws.code(error) == expect:
                 return None
@@ -103,9 +107,7 @@ class DynamoCatalog(Catalog):
         else:
             raise PeerError(f"{self._name} is still being created. Run again when it is active.")
         table = answer["Table"]
-        indexes = [
-            i["IndexName"] for i in table.get("GlobalSecondaryIndexes", ()) if i["KeySchema"] == _INDEX_KEY
-        ]
+        indexes = [i["IndexName"] for i in table.get("GlobalSecondaryIndexes", ()) if i["KeySchema"] == _INDEX_KEY]
         if table["KeySchema"] != _TABLE_KEY or not indexes:
             raise SetupError(
                 f"{self._name} is not a catalog: it needs the key `location`, and an index on `file_hash` sorted "
@@ -119,8 +121,7 @@ class DynamoCatalog(Catalog):
             expect="ResourceInUseException",
             KeySchema=_TABLE_KEY,
             AttributeDefinitions=[
-                {"AttributeName": key["AttributeName"], "AttributeType": "S"}
-                for key in _TABLE_KEY + _INDEX_KEY
+                {"AttributeName": key["AttributeName"], "AttributeType": "S"} for key in _TABLE_KEY + _INDEX_KEY
             ],
             GlobalSecondaryIndexes=[
                 {"IndexName": INDEX, "KeySchema": _INDEX_KEY, "Projection": {"ProjectionType": "KEYS_ONLY"}}
@@ -139,7 +140,7 @@ class DynamoCatalog(Catalog):
     def _until_processed(self, operation: str, request: Any, unprocessed: str) -> list[Item]:
         items: list[Item] = []
         stalls = 0
-        while stalls < _STALLS:
+        while stalls < aws.ATTEMPTS:
             answer = self._call(operation, RequestItems={self._table: request})
             items += answer.get("Responses", {}).get(self._table, ())
             left = answer.get(unprocessed, {}).get(self._table)
@@ -147,7 +148,7 @@ class DynamoCatalog(Catalog):
                 return items
             stalls = stalls + 1 if left == request else 0
             request = left
-            time.sleep(random.uniform(0, min(0.05 * 2**stalls, 10)))
+            aws.back_off(stalls)
         raise PeerError(f"{self._name} keeps throttling. Raise its capacity, and run again.")
 
     def _write(self, requests: Iterable[dict[str, Any]]) -> None:
@@ -172,9 +173,7 @@ class DynamoCatalog(Catalog):
         with db:
             db.execute("BEGIN")
             db.execute("DELETE FROM catalog.files")
-            db.executemany(
-                f"INSERT INTO catalog.files VALUES ({','.join('?' * len(COLUMNS))})", map(_row, items)
-            )
+            db.executemany(f"INSERT INTO catalog.files VALUES ({','.join('?' * len(COLUMNS))})", map(_row, items))
 
     def may_have_changed(self, db: sqlite3.Connection) -> bool:
         return True
@@ -189,9 +188,7 @@ class DynamoCatalog(Catalog):
         return list(self._get(map(_key, locations)))
 
     def group(self, file_hash: str) -> Iterator[Row]:
-        values = (
-            [f"{file_hash}#{shard}" for shard in range(_EMPTY_SHARDS)] if file_hash in _EMPTY else [file_hash]
-        )
+        values = [f"{file_hash}#{shard}" for shard in range(_EMPTY_SHARDS)] if file_hash in _EMPTY else [file_hash]
         shards = [
             self._pages(
                 "query",
@@ -203,9 +200,7 @@ class DynamoCatalog(Catalog):
         ]
         hints = heapq.merge(*shards, key=lambda item: item["created_at"]["S"])
         # The index may lag, so the table has the last word.
-        return (
-            row for row in self._get({"location": hint["location"]} for hint in hints) if row[4] == file_hash
-        )
+        return (row for row in self._get({"location": hint["location"]} for hint in hints) if row[4] == file_hash)
 
     def read(self, key: str) -> str | None:
         item = self._call("get_item", Key=_key(f"#{key}".encode()), ConsistentRead=True).get("Item")

@@ -58,7 +58,7 @@ class SqliteCatalog(Catalog):
     def attach(self, db: sqlite3.Connection) -> None:
         if not db.execute("SELECT 1 FROM pragma_database_list WHERE name = 'catalog'").fetchall():
             db.execute("ATTACH ? AS catalog", [os.fsencode(self._path)])
-            db.execute("PRAGMA catalog.synchronous = NORMAL")
+            db.executescript("PRAGMA catalog.synchronous = NORMAL; PRAGMA catalog.cache_size = -16000")
         [(self._seen,)] = db.execute("PRAGMA catalog.data_version")
 
     def may_have_changed(self, db: sqlite3.Connection) -> bool:

@@ -58,13 +58,6 @@ class Stores:
             self.compute(entry, [kind])
         return entry.signatures[kind]
 
-    def equal(self, one: Entry, other: Entry, proof: str) -> bool:
-        if one.size != other.size or one.differs_from(other.signatures):
-            return False
-        if "sha256" in one.signatures and "sha256" in other.signatures:
-            return True
-        return self.signature(one, proof) == self.signature(other, proof)
-
     def compute_together(self, entries: Sequence[Entry], kinds: Sequence[str]) -> list[FileError | None]:
         """`compute` for local files of one size that are probably equal, and each one's error.
 

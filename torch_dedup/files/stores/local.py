@@ -9,6 +9,8 @@ from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from threading import Event
 
+import xxhash
+
 from torch_dedup.errors import SourceError
 from torch_dedup.files.entry import Changed, Entry, FileError, encode
 from torch_dedup.files.locations import inside, is_plain
@@ -25,9 +27,7 @@ def _version(status: os.stat_result) -> str:
 
 
 def _unreadable(error: OSError) -> FileError:
-    return (
-        Changed() if isinstance(error, FileNotFoundError) else FileError(f"cannot be read: {error.strerror}")
-    )
+    return Changed() if isinstance(error, FileNotFoundError) else FileError(f"cannot be read: {error.strerror}")
 
 
 class LocalStore(Store):
@@ -116,13 +116,11 @@ class LocalStore(Store):
         location = inside(root) + path
         # A link on the way may lead anywhere, the source included.
         folder = os.path.dirname(location)
-        return is_plain(path) and os.path.realpath(folder) == folder
+        return is_plain(path) and not path.startswith(f"{STAGING}/") and os.path.realpath(folder) == folder
 
     def create(
         self, root: str, path: str, chunks: Iterable[bytes], size: int, algorithm: str, attributes: Attributes
     ) -> Entry:
-        import xxhash
-
         location = inside(root) + path
         if os.path.lexists(location):
             raise Taken("something else is there")
@@ -153,9 +151,7 @@ class LocalStore(Store):
 
     def create_folder(self, root: str, path: str, mode: int | None) -> None:
         with _naming():
-            _make_folder(
-                inside(root) + path if path else root, 0o777 if mode is None else mode & 0o777 | 0o700
-            )
+            _make_folder(inside(root) + path if path else root, 0o777 if mode is None else mode & 0o777 | 0o700)
 
     def create_link(self, root: str, path: str, target: str) -> None:
         location = inside(root) + path

@@ -99,7 +99,7 @@ class S3Store(Store):
 
     def _call(self, operation: str, **parameters: Any) -> Any:
         try:
-            return getattr(self._client, operation)(**parameters)
+            return aws.call(self._client, operation, parameters)
         except aws.ClientError as error:
             if aws.code(error) in _FATAL:
                 raise aws.unreachable(f"s3://{parameters['Bucket']}", error) from error
@@ -142,9 +142,7 @@ class S3Store(Store):
             if error.code in ("404", "NoSuchKey"):
                 return None
             raise
-        return Entry(
-            location, head["ContentLength"], _version(head), stored_signatures(head, address["Bucket"])
-        )
+        return Entry(location, head["ContentLength"], _version(head), stored_signatures(head, address["Bucket"]))
 
     def read(self, entry: Entry, limit: int | None = None) -> Generator[bytes, None, None]:
         done, end, failures = 0, min(entry.size, limit or entry.size), 0
@@ -156,7 +154,7 @@ class S3Store(Store):
                     raise Changed
                 try:
                     for chunk in body.iter_chunks(CHUNK_BYTES):
-                        done += len(chunk)
+                        done, failures = done + len(chunk), 0
                         yield chunk
                         self.check_stop()
                 except (aws.BotoCoreError, OSError) as error:
@@ -190,14 +188,13 @@ class S3Store(Store):
     ) -> Entry:
         location = inside(root) + path
         address = _address(location)
-        whole = Hasher([algorithm])
+        whole, asked = Hasher([algorithm]), _asking_for(algorithm)
 
         def put() -> Any:
             body = b"".join(chunks)
             whole.update(body)
-            return self._call(
-                "put_object", **address, Body=body, IfNoneMatch="*", **_checksum(whole.signatures())
-            )
+            checksum = _checksum(whole.signatures())
+            return self._call("put_object", **address, Body=body, IfNoneMatch="*", **asked, **checksum)
 
         def parts() -> Iterator[bytes]:
             for body in _regrouped(chunks, max(UPLOAD_PART_BYTES, -(-size // _MOST_PARTS))):
@@ -206,7 +203,7 @@ class S3Store(Store):
 
         def send(body: bytes, part: dict[str, Any]) -> dict[str, Any]:
             checksum = _checksum(signatures_of([body], [algorithm]))
-            answer = self._call("upload_part", **part, Body=body, **checksum)
+            answer = self._call("upload_part", **part, Body=body, **asked, **checksum)
             return {"ETag": answer["ETag"]} | ({} if algorithm == "md5" else checksum)
 
         def upload() -> Any:
@@ -227,13 +224,11 @@ class S3Store(Store):
         count = etag(entry).partition("-")[2]
 
         def at_once() -> Any:
-            asked = {} if algorithm == "md5" else {"ChecksumAlgorithm": algorithm.upper()}
+            asked = _asking_for(algorithm)
             return self._call("copy_object", **address, **source, **asked, IfNoneMatch="*")
 
         def send(span: tuple[int, int], part: dict[str, Any]) -> dict[str, Any]:
-            answer = self._call(
-                "upload_part_copy", **part, **source, CopySourceRange="bytes={}-{}".format(*span)
-            )
+            answer = self._call("upload_part_copy", **part, **source, CopySourceRange="bytes={}-{}".format(*span))
             return {k: v for k, v in answer["CopyPartResult"].items() if v and k != "LastModified"}
 
         def in_parts() -> Any:
@@ -242,9 +237,10 @@ class S3Store(Store):
             step = max(COPY_PART_BYTES, -(-entry.size // _MOST_PARTS))
             if count:
                 # In the source's own parts the copy gets the source's ETag, which verifies it unread.
-                first = self._pinned("head_object", entry, PartNumber=1)["ContentLength"]
-                if first and str(-(-entry.size // first)) == count:
-                    step = first
+                with suppress(Refused):
+                    first = self._pinned("head_object", entry, PartNumber=1)["ContentLength"]
+                    if first and str(-(-entry.size // first)) == count:
+                        step = first
             spans = [(start, min(start + step, entry.size) - 1) for start in range(0, entry.size, step)]
             try:
                 return self._in_parts(address, headers | _in_parts_with(algorithm), spans, send, dict)
@@ -268,11 +264,7 @@ class S3Store(Store):
                 raise Taken("something else is there") if self.stat(location) else Changed() from error
             raise
         made = self.stat(location)
-        if (
-            not made
-            or made.size != size
-            or etag(made) != answer.get("CopyObjectResult", answer)["ETag"].strip('"')
-        ):
+        if not made or made.size != size or etag(made) != answer.get("CopyObjectResult", answer)["ETag"].strip('"'):
             raise Collided(f"its copy {location} was replaced as soon as it was written; run again")
         return made
 
@@ -284,9 +276,7 @@ class S3Store(Store):
         send: Callable[[T, dict[str, Any]], dict[str, Any]],
         total: Callable[[], dict[str, str]],
     ) -> Any:
-        upload = address | {
-            "UploadId": self._call("create_multipart_upload", **address, **options)["UploadId"]
-        }
+        upload = address | {"UploadId": self._call("create_multipart_upload", **address, **options)["UploadId"]}
 
         def numbered(item: tuple[int, T]) -> dict[str, Any]:
             self.check_stop()
@@ -309,8 +299,10 @@ class S3Store(Store):
             raise
 
 
+def _asking_for(algorithm: str) -> dict[str, str]:
+    # MD5 needs no asking: it is the ETag.
+    return {} if algorithm == "md5" else {"ChecksumAlgorithm": algorithm.upper()}
+
+
 def _in_parts_with(algorithm: str) -> dict[str, str]:
-    if algorithm == "md5":
-        return {}
-    kind = {"ChecksumType": "FULL_OBJECT"} if algorithm.startswith("crc") else {}
-    return {"ChecksumAlgorithm": algorithm.upper()} | kind
+    return _asking_for(algorithm) | ({"ChecksumType": "FULL_OBJECT"} if algorithm.startswith("crc") else {})
