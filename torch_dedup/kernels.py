@@ -1,6 +1,5 @@
 """The decorator that compiles this package's inner loops."""
 
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar, cast, overload
@@ -9,15 +8,12 @@ from numba import njit
 from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 
+from torch_dedup.forking import inner_locks
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 # A worker that was forked while another thread compiled would wait for the compiler for ever.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=global_compiler_lock.acquire,
-        after_in_parent=global_compiler_lock.release,
-        after_in_child=global_compiler_lock.release,
-    )
+inner_locks.add(global_compiler_lock)
 
 
 class _OptionalCache(FunctionCache):  # type: ignore[misc]

@@ -191,7 +191,8 @@ class DedupCallback(_Callback):
         self._report(trainer, to_loggers=trainer._logger_connector.should_update_logs)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._track.end_epoch() and trainer.max_epochs == -1:
+        self._track.catch_up()
+        if self._track.found_nothing and trainer.max_epochs == -1:
             _warn_once(trainer, "The source has no record left to train on, so training stops before max_steps.")
             trainer.should_stop = True
         self._report(trainer, to_loggers=True)
@@ -208,18 +209,18 @@ class DedupCallback(_Callback):
                 logger.log_metrics(metrics, step=trainer.fit_loop.epoch_loop._batches_that_stepped)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        if self._tracker is not None:
-            self._tracker.catch_up()
-        self._release()
+        self._release(f"Rank {trainer.global_rank} failed: {exception!r}" if isinstance(exception, Exception) else None)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._release()
 
-    def _release(self) -> None:
+    def _release(self, failure: str | None = None) -> None:
         """Let the workers go. The sessions stay, for a later `save_checkpoint` or `fit`."""
         self._remove_hooks()
+        if self._tracker is not None:
+            self._tracker.finish()
         for session in (*self._sessions, *(loader.session for loader in self._evaluation_loaders)):
-            session.stop()
+            session.stop(failure)
 
     def _remove_hooks(self) -> None:
         while self._hooks:

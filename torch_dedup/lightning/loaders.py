@@ -5,9 +5,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from torch_dedup.errors import SetupError
+from torch_dedup.errors import DedupError, SetupError
 from torch_dedup.pipeline.launcher import Launcher
-from torch_dedup.pipeline.loader import DedupDataLoader
+from torch_dedup.pipeline.loader import DedupDataLoader, raising
 from torch_dedup.pipeline.recognize import dedup_dataset_of, refuse_hidden_wrapper
 from torch_dedup.pipeline.session import Session
 from torch_dedup.sources.adapt import is_instance
@@ -42,8 +42,11 @@ class StandIn(DataLoader[Any]):
             original._controls.session = session  # So that its `stats` are live.
 
     def _open(self) -> Iterator[Any]:
-        self.launcher.refresh(self)
-        return self.session.batches(self.session.open(self.launcher))
+        try:
+            self.launcher.refresh(self)
+            return self.session.batches(self.launcher)
+        except DedupError as error:
+            return raising(error)
 
 
 class EvaluationLoader(StandIn):

@@ -21,9 +21,10 @@ class Tracker:
         self._bases: dict[Session, int] = {}
         self._started = self._committed = 0
         self._in_batch = False
-        self._global_step = 0
+        self._global_step = self._epochs = 0
+        self._running = self.found_nothing = False
         self._safe: tuple[int, int] | None = None  # Batches in the run and the epoch, at the last commit.
-        self._cycled: list[bool] | None = None
+        self.cycled: list[bool] | None = None
         self._passes_ended = False
         # Under manual optimization, the gradients of an epoch's last batches may wait for the next epoch's step.
         self._carrying = False
@@ -46,7 +47,7 @@ class Tracker:
         """Lightning has called `iter()`: to go on with the pass, or to cycle a loader that ran out first."""
         self.iterated = True
         session, flags = loader.session, self._cycle_flags
-        if session.exhausted and flags and not all(flags) and self._started and not self._passes_ended:
+        if session.exhausted and flags and not all(flags):
             session.end_pass()
             return
         if not self._carrying:
@@ -54,12 +55,14 @@ class Tracker:
         self._bases[session] = max(session.committed, session.pass_start)
         self._started = self._committed = 0
         self._passes_ended = False
-        self._cycled = None
+        self.cycled = None
 
     def begin(self, cycled: list[bool] | None) -> None:
         self._global_step = self._trainer.global_step
         self._in_batch = False
         self._safe = None
+        self._leave_finished_epoch()
+        self._epochs, self._running = self._loop.epoch_progress.total.processed, True
         flags = self._cycle_flags
         if flags and len(flags) > 1 and any(loader.launcher.rules.scope == "run" for loader in self.loaders):
             raise SetupError(
@@ -67,8 +70,31 @@ class Tracker:
                 "nothing more to give, which would end the epoch early. Use CombinedLoader(loaders, 'max_size')."
             )
         if flags and cycled and len(cycled) == len(flags):
-            self._cycled = cycled
+            self.cycled = cycled
             flags[:] = [now or before for now, before in zip(flags, cycled, strict=True)]
+
+    def _leave_finished_epoch(self) -> None:
+        """After a checkpoint at an epoch's end, start the next one in the ordinary way.
+
+        Lightning would run it without counting its start, and after one more resume would add a whole epoch.
+        """
+        loop, epoch_loop = self._loop, self._loop.epoch_loop
+        if not (epoch_loop.restarting and self._progress.is_last_batch):
+            return
+        if loop.restarted_on_epoch_end:
+            loop.epoch_progress.increment_completed()
+        elif not loop.restarted_mid_epoch:
+            return
+        elif epoch_loop.restarted_on_train_batch_end:
+            self._progress.increment_completed()
+            epoch_loop._batches_that_stepped += 1
+        elif epoch_loop._should_check_val_fx(loop._data_fetcher):
+            return  # Lightning finishes the validation, and then the epoch.
+        else:
+            loop.epoch_progress.increment_processed()
+            loop.epoch_progress.increment_completed()
+        for each in (loop, epoch_loop, epoch_loop.val_loop):
+            each.on_iteration_done()
 
     def start_batch(self) -> None:
         if self._in_batch:
@@ -98,10 +124,23 @@ class Tracker:
         self._in_batch = False
 
     def catch_up(self) -> None:
-        """A step that a gradient scaler skips moves `global_step`, and fires no optimizer hook."""
+        """Act on what the loop has done. Another callback may save before our hook has run."""
+        if not self._running:
+            return
+        # A step that a gradient scaler skips moves `global_step`, and fires no optimizer hook.
         if self._trainer.global_step != self._global_step:
             self._global_step = self._trainer.global_step
             self.stepped()
+        if self._loop.epoch_progress.total.processed != self._epochs:
+            self._epochs = self._loop.epoch_progress.total.processed
+            self._end_epoch()
+        elif self._progress.is_last_batch and 0 < self._started == self._committed and not self._passes_ended:
+            if self._progress.total.ready == self._progress.total.processed and self._in_batch:
+                self._end_passes()  # With `dataloader_iter`, the last batch is known only after its step.
+
+    def finish(self) -> None:
+        self.catch_up()
+        self._running = False
 
     def stepped(self, *_: Any) -> None:
         if self._started == self._committed:
@@ -113,7 +152,7 @@ class Tracker:
             session = loader.session
             session.commit(int(min(self._bases[session] + started, session.delivered)) - session.committed)
         flags = self._cycle_flags
-        self._cycled = list(flags) if flags else None
+        self.cycled = list(flags) if flags else None
         if self._is_last_batch:
             self._end_passes()
 
@@ -122,7 +161,7 @@ class Tracker:
         return bool(self._progress.is_last_batch or self._progress.current.ready == self._trainer.num_training_batches)
 
     def _end_passes(self, keep_uncommitted: bool = False) -> None:
-        self._passes_ended, self._cycled = True, None
+        self._passes_ended, self.cycled = True, None
         for index, loader in enumerate(self.loaders):
             session = loader.session
             trained = min(self._bases[session] + self._started, session.delivered)
@@ -133,20 +172,19 @@ class Tracker:
             if count > session.pass_start or session.exhausted:
                 session.end_pass(count)
 
-    def end_epoch(self) -> bool:
-        """Returns whether the epoch found no record at all."""
-        self.catch_up()
+    def _end_epoch(self) -> None:
         self._in_batch = False
         unstepped = self._started > self._committed
         done = self._loop._data_fetcher.done
-        empty = done and not self._started and not any(loader.session.stats.unique for loader in self.loaders)
+        self.found_nothing = (
+            done and not self._started and not any(loader.session.stats.unique for loader in self.loaders)
+        )
         if done and not self._passes_ended:
             if not unstepped:
                 self._end_passes()
             elif not self._trainer.lightning_module.automatic_optimization:
                 self._end_passes(keep_uncommitted=True)
                 self._committed, self._carrying = self._started, True
-        return empty
 
     def save(self, checkpoint: dict[str, Any]) -> None:
         """Make the saved batch counts those of the batches that the weights hold."""
@@ -166,7 +204,3 @@ class Tracker:
             for tracker in counts:
                 tracker.update(dict.fromkeys(tracker, tracker["completed"]))
             saved["is_last_batch"] = False
-
-    @property
-    def cycled(self) -> list[bool] | None:
-        return self._cycled

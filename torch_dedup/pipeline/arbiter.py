@@ -167,6 +167,7 @@ class Arbiter:
                 dict(cursor.done_parts) if skips else {},
                 {worker: mark for (owner, worker), mark in cursor.bookmarks.items() if skips and owner == replica},
                 self.exclusion.kinds if self.exclusion else frozenset(),
+                len({hellos[rank].workers for rank in readers}) == 1,
             )
             for rank in members:
                 self._outbox[rank][TRAINER].append(start)

@@ -10,6 +10,7 @@ import numpy as np
 
 from torch_dedup.errors import DedupError, SetupError
 from torch_dedup.hashing import Key
+from torch_dedup.pipeline.drought import Drought
 from torch_dedup.pipeline.local import Address, Connection, Server
 from torch_dedup.pipeline.messages import Digests, Integers, Rules
 from torch_dedup.pipeline.ranks import job_size
@@ -35,12 +36,20 @@ class OpenPass:
 
     def __init__(self, dataset: "DedupIterableDataset", index: int, sieve: "Sieve", readers: int) -> None:
         self.index, self.sieve, self.unfinished = index, sieve, readers
-        self.audit = dataset.audit
+        self._drought = None if dataset.audit else Drought(readers)
+        self._judged = 0
         self.exclusion = dataset.exclusion()
         self.kinds = self.exclusion.kinds if self.exclusion else frozenset()
 
     def judge(self, digests: Digests, exclusion_digests: Digests | None) -> tuple[Integers, Integers | None]:
         """The rows to keep, and the rows that are excluded."""
+        kept, excluded = self.sift(digests, exclusion_digests)
+        self._judged += len(digests)
+        if self._drought is not None:
+            (self._drought.relieved if len(kept) else self._drought.goes_on)(self._judged)
+        return kept, excluded
+
+    def sift(self, digests: Digests, exclusion_digests: Digests | None) -> tuple[Integers, Integers | None]:
         if self.exclusion is None:
             return self.sieve.admit(digests, len(digests)), None
         excluded = self.exclusion.digests.contains(digests if exclusion_digests is None else exclusion_digests)

@@ -8,7 +8,7 @@ from torch.utils.data.datapipes.datapipe import _IterDataPipeSerializationWrappe
 
 
 @functional_datapipe("dedup")
-class DedupIterDataPipe(IterDataPipe[Any]):  # type: ignore[misc]
+class DedupIterDataPipe(IterDataPipe[Any]):
     """`DedupIterableDataset`, with the same options, as the last stage of a pipe: `pipe.dedup(key="text")`."""
 
     def __init__(self, source_datapipe: IterDataPipe[Any], **options: Any) -> None:

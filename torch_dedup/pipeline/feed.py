@@ -3,7 +3,6 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from torch_dedup.errors import PeerError
 from torch_dedup.pipeline.hub import Hub
@@ -143,8 +142,8 @@ class Feed:
             reason = f"Rank {self._hub.rank} stopped iterating. All ranks must take the same number of batches."
             abort = Abort(PeerError(reason), self._step)
         self._hub.end(self._generation, abort)
-        self._parcels = None
+        parcels, self._parcels = self._parcels, None
         self._handed.clear()
-
-    def __del__(self) -> Any:
-        self.close()
+        # Left to the garbage collector, as a traceback would leave it, this takes five seconds a worker.
+        if hasattr(parcels, "_shutdown_workers") and not getattr(parcels, "_persistent_workers", True):
+            parcels._shutdown_workers()  # type: ignore[union-attr]

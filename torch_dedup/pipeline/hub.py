@@ -59,7 +59,8 @@ class Hub:
         self._mail: dict[int, list[Any]] = defaultdict(list)  # For lanes that have not connected yet.
         self._open = False
         self._arbiter_lost: PeerError | None = None
-        self._flush_due = self._reported = False
+        self._flush_due = False
+        self._reported: set[str] = set()
         self._server = Server(lambda server: _LaneConnection(server, self), self._fail)
         self.address = self._server.address
 
@@ -94,8 +95,7 @@ class Hub:
         self._link.send(rank, (generation, message))
 
     def close(self) -> None:
-        if not self._server.is_current_thread:
-            self._server.call(self._flush)
+        self._server.call(self._flush)
         if self._link is not None:
             self._link.close()
         self._server.close()
@@ -185,10 +185,8 @@ class Hub:
                 continue
             if isinstance(message, Start) and generation == self._generation:
                 self._start = message
-            elif isinstance(message, Abort) and message.step == AT_ONCE and self.ranks > 1 and not self._reported:
-                # The trainer may be inside a collective, whose own error will name no one.
-                self._reported = True
-                _logger.error("torch_dedup on rank %d: %s", self.rank, message.error)
+            elif isinstance(message, Abort) and message.step == AT_ONCE and self.ranks > 1:
+                self._report(str(message.error))
             self.inbox.put((generation, message))
         if generation == self._generation and self._open:
             for worker, messages in mail.items():
@@ -196,6 +194,13 @@ class Hub:
                     self._lanes[worker].send(messages)
                 else:
                     self._mail[worker] += messages
+
+    def _report(self, reason: str) -> None:
+        # The trainer may be inside a collective, whose own error will name no one. The first reasons to arrive
+        # include the cause; the rest are its consequences.
+        if reason not in self._reported and len(self._reported) < 3:
+            self._reported.add(reason)
+            _logger.error("torch_dedup on rank %d: %s", self.rank, reason)
 
     def _lose(self, peer: int, error: PeerError, in_good_order: bool) -> None:
         # A rank that leaves in good order has already said at which step it stopped.

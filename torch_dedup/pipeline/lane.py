@@ -54,6 +54,7 @@ class Lane:
             shuffle=dataset.shuffle,
             seed=dataset.seed,
             drawn_seed=start.shared_seed,
+            same_workers=start.same_workers,
         )
         self._reader = Reader(dataset, shard, start.excluded_kinds, start.done_parts, start.bookmarks.get(worker))
         self._holdings = Holdings()

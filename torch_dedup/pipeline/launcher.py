@@ -17,6 +17,7 @@ from torch_dedup.hashing import describe_key
 from torch_dedup.pipeline import generators
 from torch_dedup.pipeline.dataset import DedupIterableDataset
 from torch_dedup.pipeline.lane import Lane
+from torch_dedup.pipeline.lifetime import when_dropped
 from torch_dedup.pipeline.local import Address, Client
 from torch_dedup.pipeline.makers import Batching
 from torch_dedup.pipeline.messages import Failed, Parcel, Rules, Seeds, Stop
@@ -59,7 +60,8 @@ class Launcher:
         loader = self.loader
         name = (address, generation, seeds)
         # Persistent workers count generations by themselves, so they serve only an unbroken series.
-        if self._inner is None or not loader.persistent_workers or name != self._expected:
+        fresh = self._inner is None or not loader.persistent_workers or name != self._expected
+        if self._inner is None or fresh:
             custom = loader.collate_fn not in (default_collate, default_convert)
             batching = Batching(self.rules, loader.batch_size is not None, loader.collate_fn, custom)
             self._inner = DataLoader(
@@ -77,7 +79,10 @@ class Launcher:
                 generator=torch.Generator(),  # Lanes seed themselves; the trainer's generator is left alone.
             )
         self._expected = (address, generation + 1, seeds)
-        return iter(self._inner)
+        parcels = iter(self._inner)
+        if fresh and loader.persistent_workers:
+            when_dropped(self._inner, parcels._shutdown_workers)  # type: ignore[attr-defined]
+        return parcels
 
 
 def _as_it_is(parcel: Any) -> Any:

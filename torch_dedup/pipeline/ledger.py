@@ -4,12 +4,11 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import xxhash
-
 from torch_dedup.errors import LogError, SetupError
 from torch_dedup.pipeline.cursor import Cursor, Step
 from torch_dedup.pipeline.messages import Digests
 from torch_dedup.wal import Log
+from torch_dedup.wal.checkpoints import state_checksum
 
 STATE_VERSION = 1
 
@@ -105,7 +104,7 @@ class Ledger:
             "torch_dedup": STATE_VERSION,
             "cursor": cursor,
             "log": log,
-            "checksum": _checksum(cursor, log),
+            "checksum": state_checksum(cursor, log),
         }
 
     def load(self, state: Any, search: Sequence[str]) -> None:
@@ -123,10 +122,6 @@ class Ledger:
         self._log.close()
 
 
-def _checksum(cursor: str, log: bytes) -> str:
-    return xxhash.xxh3_64_hexdigest(log, seed=xxhash.xxh3_64_intdigest(cursor.encode(errors="replace")))
-
-
 def _check(state: Any) -> None:
     if not isinstance(state, Mapping) or not isinstance(state.get("torch_dedup"), int):
         raise LogError(
@@ -139,5 +134,7 @@ def _check(state: Any) -> None:
             f"{STATE_VERSION}. Upgrade torch_dedup."
         )
     cursor, log = state.get("cursor"), state.get("log")
-    if not (isinstance(cursor, str) and isinstance(log, bytes) and state.get("checksum") == _checksum(cursor, log)):
+    if not (
+        isinstance(cursor, str) and isinstance(log, bytes) and state.get("checksum") == state_checksum(cursor, log)
+    ):
         raise LogError("The saved state is damaged: its checksum does not match. Resume from another checkpoint.")

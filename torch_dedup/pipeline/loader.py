@@ -47,7 +47,7 @@ class DedupDataLoader(DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         """Roll back this pass's uncommitted batches and continue it, or begin the next if it has ended."""
         if _called_by_lightning_fit():
-            raise SetupError("Under Lightning's Trainer nothing would commit. Add DedupCallback() to its callbacks.")
+            return raising(SetupError("Under a Trainer nothing would commit. Add DedupCallback() to its callbacks."))
         return self._controls.iterate(self)
 
     def commit(self, batches: int | None = None) -> None:
@@ -74,7 +74,7 @@ class _Controls:
 
     def iterate(self, loader: DataLoader[Any]) -> Iterator[Any]:
         self.launcher.refresh(loader)
-        return self._until_the_end(self.session.batches(self.session.open(self.launcher)))
+        return self._until_the_end(self.session.batches(self.launcher))
 
     def _until_the_end(self, batches: Iterator[Any]) -> Iterator[Any]:
         yield from batches
@@ -95,6 +95,12 @@ class _Controls:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.session.load_state_dict(state)
+
+
+def raising(error: Exception) -> Iterator[Any]:
+    """Raises at the first batch. Lightning's teardown would hide an error from `iter()` behind one of its own."""
+    raise error
+    yield
 
 
 def _called_by_lightning_fit() -> bool:

@@ -15,15 +15,12 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
+from torch_dedup.forking import outer_locks
+
 T = TypeVar("T")
 
 _LENGTH = struct.Struct("<Q")
 _SECRET_BYTES = 32
-
-# Held while a server thread works. A fork waits for it, or the child could inherit an import or compiler lock
-# that no thread will ever release.
-_working = threading.RLock()
-os.register_at_fork(before=_working.acquire, after_in_parent=_working.release, after_in_child=_working.release)
 
 
 class Address(NamedTuple):
@@ -138,6 +135,8 @@ class Server:
         self._listener.bind(self.address.path)
         self._loop = asyncio.SelectorEventLoop()
         self._closed = False
+        self._working = threading.RLock()  # The thread may be importing a module, which no child should inherit.
+        outer_locks.add(self._working)
         listening: SimpleQueue[None] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, args=(accept, listening), name="dedup", daemon=True)
         self._thread.start()
@@ -160,12 +159,8 @@ class Server:
         with suppress(OSError, ValueError):
             os.unlink(self.address.path)
 
-    @property
-    def is_current_thread(self) -> bool:
-        return threading.current_thread() is self._thread
-
     def run(self, function: Callable[..., object], *arguments: Any) -> None:
-        with _working:
+        with self._working:
             try:
                 function(*arguments)
             except Exception as error:
@@ -200,5 +195,5 @@ class Server:
     def close(self) -> None:
         self._closed = True
         self.post(self._loop.stop)
-        if not self.is_current_thread:
-            self._thread.join()
+        self._thread.join()
+        outer_locks.discard(self._working)

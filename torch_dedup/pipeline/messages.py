@@ -79,6 +79,7 @@ class Start(NamedTuple):
     done_parts: dict[int, DonePart]
     bookmarks: dict[int, Bookmark]
     excluded_kinds: frozenset[Any]
+    same_workers: bool = True
 
 
 class Offer(NamedTuple):

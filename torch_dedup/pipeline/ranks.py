@@ -62,6 +62,7 @@ class Link:
         self._outboxes: dict[int, SimpleQueue[bytes | int]] = {}
         self._threads: list[threading.Thread] = []
         self._lock = threading.Lock()
+        _open_links.add(self)
 
     def connect(self, peer: int) -> SimpleQueue[bytes | int]:
         """Both ranks must do this."""
@@ -128,5 +129,11 @@ class Link:
             outbox.put(_GOODBYE)
         deadline = time.monotonic() + _GOODBYE_SECONDS
         for thread in self._threads:
-            if thread is not threading.current_thread():
-                thread.join(max(0.0, deadline - time.monotonic()))
+            thread.join(max(0.0, deadline - time.monotonic()))
+        if not any(thread.is_alive() for thread in self._threads):
+            self._group = None
+            _open_links.discard(self)
+
+
+# A forked worker that collected a gloo group as garbage would crash on the threads that it did not inherit.
+_open_links: set[Link] = set()

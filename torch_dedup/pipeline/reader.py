@@ -36,6 +36,7 @@ class Reader:
         self._dataset, self._shard, self._excluded_kinds = dataset, shard, excluded_kinds
         self._done_parts = done_parts or {}
         self._bookmark = bookmark if dataset.fast_forward else None
+        self._source: Any = None
         self._parts: Iterator[Part] | None = None
         self._part: Part | None = None
         self._chunker: Chunker | None = None
@@ -47,7 +48,7 @@ class Reader:
         """About `size` more records, or as many as the source gives at once."""
         finished, skipped, excluded = None, 0, 0
         if self._parts is None:
-            self._source: Any = self._dataset.open_source()
+            self._source = self._dataset.open_source()
             self._parts = iter(self._source.parts(self._shard))
             if self._bookmark is not None:
                 self._source.load_state_dict(_load(self._bookmark.state))

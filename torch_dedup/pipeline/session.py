@@ -1,7 +1,6 @@
 """A loader's progress in the trainer: batches delivered and committed, passes, and the saved state."""
 
 import os
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.util import Finalize
 from typing import Any
@@ -15,6 +14,7 @@ from torch_dedup.pipeline.generators import draw_seeds
 from torch_dedup.pipeline.hub import Hub
 from torch_dedup.pipeline.launcher import Launcher
 from torch_dedup.pipeline.ledger import Ledger
+from torch_dedup.pipeline.lifetime import when_dropped
 from torch_dedup.pipeline.messages import Hello, Seeds
 from torch_dedup.pipeline.ranks import job_size
 from torch_dedup.pipeline.stats import Stats
@@ -43,7 +43,7 @@ class Session:
     def _forget_process(self) -> None:
         self._running: Hub | None = None
         self._pid = os.getpid()
-        self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
+        self._feeds: list[Feed] = []  # The newest, if there is one.
         self._seeds: Seeds | None = None
         self._scope = "epoch"
         self.generation = -1
@@ -70,14 +70,14 @@ class Session:
         self._forget_process()
         hub = Hub(lambda: Ledger(self._wal_dir, self._key_name, self._logged), self._timeout)
         # Unlike `atexit`, this also runs when a process that `multiprocessing` forked ends.
-        Finalize(self, _shut_down, (hub, self._feeds), exitpriority=10)
+        at_exit = Finalize(None, _shut_down, (hub, self._feeds), exitpriority=10)
+        when_dropped(self, at_exit)
         if (loaded := self._loaded) is not None:
             hub.with_ledger(lambda ledger: ledger.load(*loaded))
         self._running = hub
         return hub
 
-    def open(self, launcher: Launcher) -> Feed:
-        """Roll back this pass's uncommitted batches, and go on with the pass. All ranks must call it."""
+    def _open(self, launcher: Launcher) -> Feed:
         hub = self._hub
         self._keep_until(max(self.committed, self.pass_start))
         if self._seeds is None:
@@ -90,13 +90,20 @@ class Session:
         hello = Hello(launcher.rules, launcher.loader.num_workers, replica, self._seeds)
         hub.begin(self.generation, hello, launcher.dataset.exclusion() if hub.rank == 0 else None)
         feed = Feed(hub, self.generation)
-        self._feeds.add(feed)
+        self._feeds[:] = [feed]
         self.pass_index, self.stats = feed.start.pass_index, feed.stats
         pins = launcher.loader.pin_memory and torch.cuda.is_available()
         feed.attach(lambda: launcher.launch(hub.address, self.generation, feed.start.seeds), pins)
         return feed
 
-    def batches(self, feed: Feed) -> Iterator[Any]:
+    def batches(self, launcher: Launcher) -> Iterator[Any]:
+        """Roll back this pass's uncommitted batches, and go on with the pass. All ranks must call it."""
+        feed = self._open(launcher)
+        batches = self._deliver(feed)
+        when_dropped(batches, feed.close)
+        return batches
+
+    def _deliver(self, feed: Feed) -> Iterator[Any]:
         while not feed.closed:
             parcel = feed.next_parcel()
             self.stats = feed.stats
@@ -121,10 +128,10 @@ class Session:
         if pending:
             self.committed = self._hub.committed = self.committed + (pending if batches is None else batches)
 
-    def stop(self) -> None:
-        """Let the workers go."""
-        for feed in list(self._feeds):
-            feed.close()
+    def stop(self, failure: str | None = None) -> None:
+        """Let the workers go. The other ranks are told of `failure`."""
+        for feed in self._feeds:
+            feed.close(failure)
 
     def _keep_until(self, count: int) -> None:
         hub = self._hub
@@ -155,7 +162,7 @@ class Session:
         self.pass_start = self.committed
 
 
-def _shut_down(hub: Hub, feeds: weakref.WeakSet[Feed]) -> None:
-    for feed in list(feeds):
+def _shut_down(hub: Hub, feeds: list[Feed]) -> None:
+    for feed in feeds:
         feed.close()
     hub.close()

@@ -45,7 +45,7 @@ def count_records(dataset: "DedupIterableDataset") -> int:
     current = OpenPass(dataset, 0, make_sieve(Rules(max_repeats=dataset.max_repeats)), 1)
     reader, count = Reader(dataset, Shard(whole=True), current.kinds), 0
     while not (offer := reader.read(MAX_RECORDS)[0]).last:
-        count += len(offer.digests if dataset.audit else current.judge(*offer[:2])[0])
+        count += len(offer.digests if dataset.audit else current.sift(*offer[:2])[0])
     return count
 
 

@@ -1,7 +1,6 @@
 """Telling the user what a pass is doing when it is not plain: replaying, wasting work, or finding nothing."""
 
 import sys
-import time
 import warnings
 
 import numpy as np
@@ -9,12 +8,12 @@ from tqdm import tqdm
 
 from torch_dedup.index import DigestSet
 from torch_dedup.pipeline.backlog import Backlog
+from torch_dedup.pipeline.drought import Drought
 from torch_dedup.pipeline.messages import Digests, Offer, Rules
 from torch_dedup.pipeline.schedule import PATIENCE
 
 _SAMPLE = 1 << 16
 _HEAD = 16
-_QUIET_SECONDS = 60
 
 
 class Watch:
@@ -36,7 +35,7 @@ class Watch:
                 leave=False,
                 mininterval=0.2 if sys.stderr.isatty() else 10,
             )
-        self.stepped()
+        self._drought = Drought(lanes, to_replay)
 
     def restored(self, digests: Digests) -> None:
         """Remember the first digests committed in this pass, which a replay should meet."""
@@ -84,20 +83,11 @@ class Watch:
         )
 
     def stepped(self) -> None:
-        self._last_news = self._offered
-        self._since = time.monotonic()
-        self._report_at = self._offered + max(4 * PATIENCE * self._lanes, 2 * self._offered, self._to_replay * 2)
+        self._drought.relieved(self._offered)
 
     def starved(self) -> None:
-        """No lane has anything new. A source that may be endless cannot be told from a long run of repeats."""
-        if self._bar is None and (self._offered >= self._report_at or time.monotonic() - self._since > _QUIET_SECONDS):
-            self._since, self._report_at = time.monotonic(), 8 * self._offered
-            warnings.warn(
-                f"Nothing new in the last {self._offered - self._last_news:,} records; still reading. If the "
-                "source is endless (resampled shards, `repeat()`, `cycle`), all of it has been trained on and "
-                "this pass will never end: make the source finite, and use epochs to repeat it.",
-                stacklevel=1,
-            )
+        if self._bar is None:
+            self._drought.goes_on(self._offered)
 
     def ended(self) -> None:
         if self._sample is not None and self._offered:

@@ -46,7 +46,7 @@ def as_source(source: Any) -> Source:
             "could work. Pass the function that makes it: `my_generator`, or `lambda: my_generator(args)`."
         )
     refuse_mapping(source)
-    if hasattr(source, "__getitem__") and hasattr(source, "__len__"):
+    if hasattr(type(source), "__getitem__") and hasattr(type(source), "__len__"):
         return IndexedSource(source)
     if isinstance(source, Iterable) or callable(source):
         return StreamSource(source)

@@ -18,6 +18,7 @@ class Shard:
     shuffle: bool = False
     seed: int = 0  # The dataset's: the same in every lane and pass.
     drawn_seed: int = 0  # Likewise, but drawn from torch's generator, as a DataLoader's seed is.
+    same_workers: bool = True  # Whether every rank has this number of workers.
     whole: bool = False  # Every record is wanted, also of a source that was split by rank.
 
 

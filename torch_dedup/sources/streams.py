@@ -48,7 +48,7 @@ class StreamSource(Source):
         if not isinstance(stream, Iterable) and not hasattr(stream, "__getitem__"):
             raise SetupError(f"The source function returned a {type(stream).__name__}. It must return an iterable.")
         refuse_mapping(stream)
-        if (known := library_source(stream)) is not None:
+        if (known := library_source(stream, made_by_lane=True)) is not None:
             # The function may have taken this lane's share already.
             (part,) = known.parts(
                 shard if known.shards_itself else replace(shard, rank=0, ranks=1, worker=0, workers=1)
