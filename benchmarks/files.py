@@ -65,7 +65,7 @@ def local_rows(folder: Path, files: int) -> Iterator[Row]:
     tree = folder / "tree"
     size = make_tree(tree, files)
     peers = {name: command for name, command in PEERS.items() if shutil.which(command[0])}
-    for cache, repeats in (("warm", 5), ("cold", 2)) if hasattr(os, "posix_fadvise") else (("warm", 5),):
+    for cache, repeats in (("warm", 5), ("cold", 1)) if hasattr(os, "posix_fadvise") else (("warm", 5),):
         best: dict[str, float] = {}
         for repeat in range(repeats):
             catalog = str(folder / f"{cache}-{repeat}.sqlite")

@@ -74,6 +74,21 @@ def test_files_that_change_or_vanish_under_the_scan_are_skipped(place, store, mo
     assert scan(source.url)[:3] == (3, 2, 1)
 
 
+@pytest.mark.parametrize("twin", [0, 1])
+def test_a_file_that_changes_while_it_is_open_is_skipped(place, monkeypatch, twin):
+    source, read = place().put({"a": noise(2 * PREFIX), "b": noise(2 * PREFIX, twin)}), os.read
+
+    def read_then_edit(descriptor, size):
+        chunk = read(descriptor, size)
+        if os.path.samestat(os.fstat(descriptor), os.stat(source.path / "b")):
+            source.put({"b": noise(2 * PREFIX, 2)})
+        return chunk
+
+    monkeypatch.setattr(os, "read", read_then_edit)
+    report = scan(source.url)
+    assert (report.duplicates, [location[-1] for location, _ in report.skipped]) == (0, ["b"])
+
+
 def test_a_file_that_becomes_a_pipe_does_not_hang_the_scan(place, monkeypatch):
     source = place().put({"a": b"same", "b": b"same"})
     after_listing(monkeypatch, lambda: (source.delete("a"), os.mkfifo(source.path / "a")))
@@ -148,7 +163,7 @@ def test_another_scans_vanished_files_cost_no_reading_and_no_complaint(place):
     gone.delete("a")
     report = scan(place().put({"b": noise(99)}).url)
     assert not report.skipped
-    assert report.bytes_read <= 99  # The attempt on the file that is gone.
+    assert report.bytes_read == 0
 
 
 def test_an_unchanged_source_is_reported_rightly_after_others_rewrote_its_rows(place, tmp_path):
@@ -166,7 +181,7 @@ def test_an_unchanged_source_is_reported_rightly_after_others_rewrote_its_rows(p
 
 @pytest.mark.parametrize("seed", range(6))
 def test_scans_of_a_changing_tree_agree_with_a_model(place, monkeypatch, seed):
-    monkeypatch.setattr(local, "CHUNK_BYTES", 5000)
+    monkeypatch.setattr(local, "READ_BYTES", 5000)
     rng, source, files = random.Random(seed), place(), {}
 
     def content():

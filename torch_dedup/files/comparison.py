@@ -7,17 +7,18 @@ step gathers one kind of evidence, from the cheapest up, on those that are suspe
 import json
 import os
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from itertools import compress, groupby, product
+from operator import attrgetter
 from typing import Any
 
 from torch_dedup.errors import SetupError
 from torch_dedup.files.catalogs.base import COLUMNS
 from torch_dedup.files.entry import Entry, FileError
 from torch_dedup.files.inventory import ENTRY, Inventory, entry_of
+from torch_dedup.files.lockstep import MOST_FILES, read_in_step
 from torch_dedup.files.signatures import ALGORITHMS, KINDS, PREFIX_BYTES, prefix_of, proof, signatures_of
 from torch_dedup.files.threads import map_ahead
 
@@ -28,7 +29,6 @@ _REMOTE = "location >= CAST('s3://' AS BLOB)"
 _PROFILE = " + ".join(f"{1 << bit} * ({kind} IS NOT NULL)" for bit, kind in enumerate(KINDS))
 # Below this size, fetching a prefix from an object that has a proof saves its twin too little.
 _LARGE_BYTES = 8 << 20
-_IN_STEP = 8  # Files open at once in one thread.
 _PAGE_ROWS = 2048
 _TASK_ROWS, _TASK_BYTES = 256, 16 << 20
 _SAVE_SECONDS = 2  # What a kill can undo, and how soon other workers learn of a reading.
@@ -75,7 +75,7 @@ class Comparison:
         kinds = sorted({self._proof, *compress(ALGORITHMS, carried)})
         worth = unproven if self._inventory.trust_crc64 else f"({unproven} OR size > {_LARGE_BYTES})"
         no_prefix = f"prefix IS NULL AND size > {PREFIX_BYTES} AND {worth}"
-        self._gather(partial(self._prefix_and_on, kinds), no_prefix, remote=False)
+        self._gather(partial(self._sift, kinds), no_prefix, remote=False)
         self._gather(_each(self._prefix), no_prefix, remote=True)
         self._gather(partial(self._whole, kinds), unproven, remote=False)
         self._gather(_each(lambda entry: self._stores.compute(entry, [self._proof])), unproven, remote=True)
@@ -83,26 +83,23 @@ class Comparison:
     def _prefix(self, entry: Entry) -> None:
         entry.signatures["prefix"] = prefix_of(b"".join(self._stores.read(entry, PREFIX_BYTES)))
 
-    def _prefix_and_on(self, kinds: list[str], entries: list[Entry]) -> list[FileError | None]:
-        """Local files whose prefixes turn out equal are read to their ends at once."""
-        errors = list(_each(self._prefix)(entries))
-        alike = defaultdict(list)
-        for index, entry in enumerate(entries):
-            if not errors[index]:
-                alike[entry.size, entry.signatures["prefix"]].append(index)
-        for indexes in alike.values():
-            if len(indexes) > 1:
-                for index, error in zip(indexes, self._in_step(kinds, [entries[i] for i in indexes]), strict=True):
-                    errors[index] = error
+    def _sift(self, kinds: list[str], entries: list[Entry]) -> list[FileError | None]:
+        """Prefixes. Where a size has few files, those whose prefixes are equal are read on while they are open."""
+        errors: list[FileError | None] = []
+        for _, run in groupby(entries, attrgetter("size")):
+            if len(few := list(run)) <= MOST_FILES:
+                errors += read_in_step(self._stores.local, few, kinds, sift=True)
+            else:
+                errors += _each(self._prefix)(few)
         return errors
 
     def _whole(self, kinds: list[str], entries: list[Entry]) -> list[FileError | None]:
-        runs = groupby(entries, lambda entry: (entry.size, entry.signatures.get("prefix")))
-        return [error for _, alike in runs for error in self._in_step(kinds, list(alike))]
-
-    def _in_step(self, kinds: list[str], alike: list[Entry]) -> Iterator[FileError | None]:
-        for start in range(0, len(alike), _IN_STEP):
-            yield from self._stores.compute_together(alike[start : start + _IN_STEP], kinds)
+        errors: list[FileError | None] = []
+        for _, run in groupby(entries, lambda entry: (entry.size, entry.signatures.get("prefix"))):
+            alike = list(run)
+            for start in range(0, len(alike), MOST_FILES):
+                errors += read_in_step(self._stores.local, alike[start : start + MOST_FILES], kinds)
+        return errors
 
     def _narrow(self) -> None:
         """Keeps the suspects that still have a partner. Files with the same kinds of signature are taken
@@ -188,7 +185,7 @@ class Comparison:
             for row in self._db.execute(page).fetchall():
                 # Local files of one size stay together, so that they can be read in step.
                 full = len(task) >= _TASK_ROWS or size >= _TASK_BYTES
-                if task and (remote or (full and (row[3] != task[-1][3] or len(task) % _IN_STEP == 0))):
+                if task and (remote or (full and (row[3] != task[-1][3] or len(task) % MOST_FILES == 0))):
                     yield task
                     task, size = [], 0
                 task.append(row)

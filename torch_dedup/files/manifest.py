@@ -148,7 +148,11 @@ class Manifest:
     def _read(self, location: str, parse: Callable[[Iterator[bytes]], T]) -> T | None:
         def attempt() -> T | None:
             found = self._stores.stat(location)
-            return parse(_lines(self._stores.at(location).read(found))) if found else None
+            if found is None:
+                return None
+            parsed = parse(_lines(self._stores.read(found)))
+            self._stores.at(location).count(-found.size)  # Reports count files' contents alone.
+            return parsed
 
         try:
             return attempt()

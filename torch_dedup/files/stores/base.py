@@ -1,8 +1,8 @@
 """What scans and migrations ask of a place that holds files."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Iterable, Iterator
-from threading import Event
+from collections.abc import Callable, Iterable, Iterator
+from threading import Event, Lock
 from typing import NamedTuple
 
 from torch_dedup.errors import DedupError, SourceError
@@ -34,7 +34,12 @@ class Attributes(NamedTuple):
 
 class Store(ABC):
     def __init__(self, stop: Event) -> None:
-        self._stop = stop
+        self.bytes_read = 0
+        self._stop, self._lock = stop, Lock()
+
+    def count(self, bytes_read: int) -> None:
+        with self._lock:
+            self.bytes_read += bytes_read
 
     def check_stop(self) -> None:
         if self._stop.is_set():
@@ -49,7 +54,7 @@ class Store(ABC):
         """The file that is there now, with the signatures that the store keeps for it."""
 
     @abstractmethod
-    def read(self, entry: Entry, limit: int | None = None) -> Generator[bytes, None, None]:
+    def read(self, entry: Entry, limit: int | None = None) -> Iterator[bytes]:
         """This version's bytes, or the first `limit`. Raises `Changed` rather than end on another's."""
 
     @abstractmethod

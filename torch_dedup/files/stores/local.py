@@ -14,8 +14,10 @@ import xxhash
 from torch_dedup.errors import SourceError
 from torch_dedup.files.entry import Changed, Entry, FileError, encode
 from torch_dedup.files.locations import inside, is_plain
-from torch_dedup.files.stores.base import CHUNK_BYTES, Aside, Attributes, Missing, Store, Taken
+from torch_dedup.files.signatures import PREFIX_BYTES
+from torch_dedup.files.stores.base import Aside, Attributes, Missing, Store, Taken
 
+READ_BYTES = 120 << 10  # Small enough to stay in the CPU's cache, and for malloc to reuse.
 STAGING = ".torch-dedup-partial"
 # The file system refuses this name, though it would take another.
 _BAD_NAME = (errno.EEXIST, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ, errno.EXDEV)
@@ -86,23 +88,26 @@ class LocalStore(Store):
             raise _unreadable(error) from error
         return Entry(location, status.st_size, _version(status), {}) if stat.S_ISREG(status.st_mode) else None
 
-    def read(self, entry: Entry, limit: int | None = None) -> Generator[bytes, None, None]:
+    def read(self, entry: Entry, limit: int | None = None) -> Generator[bytes, bool | None, None]:
+        """The prefix is a chunk of its own. Sending True ends the reading early, with the usual check."""
         _outwait_clock_tick(int(entry.version.partition(":")[0]))
-        left = min(entry.size, limit or entry.size)
+        done, end = 0, min(entry.size, limit or entry.size)
         try:
             # O_NONBLOCK: a pipe that has taken the file's place must not hang the job.
             descriptor = os.open(entry.location, os.O_RDONLY | os.O_NONBLOCK)
             try:
-                while left:
-                    chunk = os.read(descriptor, min(left, CHUNK_BYTES))
+                while done < end:
+                    chunk = os.read(descriptor, min(end - done, READ_BYTES if done else PREFIX_BYTES))
                     if not chunk:
                         raise Changed
-                    left -= len(chunk)
-                    yield chunk
+                    done += len(chunk)
+                    if (yield chunk):
+                        break
                     self.check_stop()
                 status = os.fstat(descriptor)
             finally:
                 os.close(descriptor)
+                self.count(done)
         except OSError as error:
             raise _unreadable(error) from error
         if status.st_size != entry.size or _version(status) != entry.version:
@@ -133,7 +138,7 @@ class LocalStore(Store):
                 file.flush()
                 os.fsync(descriptor)
                 file.seek(0)
-                while chunk := file.read(CHUNK_BYTES):
+                while chunk := file.read(READ_BYTES):
                     found.update(chunk)
             if found.digest() != written.digest():
                 raise FileError(f"its copy in {root} reads back wrong; check that disk")

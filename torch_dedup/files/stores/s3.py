@@ -2,7 +2,7 @@
 
 import re
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, suppress
 from threading import Event
 from typing import Any, TypeVar
@@ -144,7 +144,7 @@ class S3Store(Store):
             raise
         return Entry(location, head["ContentLength"], _version(head), stored_signatures(head, address["Bucket"]))
 
-    def read(self, entry: Entry, limit: int | None = None) -> Generator[bytes, None, None]:
+    def read(self, entry: Entry, limit: int | None = None) -> Iterator[bytes]:
         done, end, failures = 0, min(entry.size, limit or entry.size), 0
         while done < end:
             span = {"Range": f"bytes={done}-{end - 1}"} if done or end < entry.size else {}
@@ -155,6 +155,7 @@ class S3Store(Store):
                 try:
                     for chunk in body.iter_chunks(CHUNK_BYTES):
                         done, failures = done + len(chunk), 0
+                        self.count(len(chunk))
                         yield chunk
                         self.check_stop()
                 except (aws.BotoCoreError, OSError) as error:

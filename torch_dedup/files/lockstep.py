@@ -1,0 +1,62 @@
+"""Signatures of local files that are probably equal.
+
+Comparing bytes is ten times as fast as hashing them, so the files are read in step, and one is hashed on its own only
+from where it departs from the others.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from torch_dedup.files.entry import Entry, FileError
+from torch_dedup.files.signatures import PREFIX_BYTES, Hasher, prefix_of
+from torch_dedup.files.stores.local import LocalStore
+
+MOST_FILES = 8  # Open at once in one thread.
+
+
+def read_in_step(
+    store: LocalStore, entries: Sequence[Entry], kinds: Sequence[str], *, sift: bool = False
+) -> list[FileError | None]:
+    """Learns the signatures of files of one size, and gives each one's error.
+
+    With `sift`, it learns their prefixes too, and no more of a file that shares its prefix with none of the others.
+    """
+    errors: list[FileError | None] = [None] * len(entries)
+    readers = [store.read(entry) for entry in entries]
+    # Files that have been equal so far, and the state of their hash.
+    parties = [(list(range(len(entries))), Hasher(kinds))]
+    while parties:
+        members, hasher = parties.pop()
+        branches: list[tuple[bytes, list[int]]] = []
+        for member in members:
+            try:
+                chunk = next(readers[member], b"")
+                if not chunk:
+                    entries[member].learn(hasher.signatures())
+                    continue
+            except FileError as error:
+                errors[member] = error
+                continue
+            for seen, sharers in branches:
+                if chunk == seen:
+                    sharers.append(member)
+                    break
+            else:
+                branches.append((chunk, [member]))
+        for chunk, sharers in branches:
+            if sift and len(chunk) == PREFIX_BYTES:
+                prefix = prefix_of(chunk)
+                for member in sharers:
+                    entries[member].signatures["prefix"] = prefix
+                if len(sharers) == 1:
+                    try:
+                        with suppress(StopIteration):
+                            readers[sharers[0]].send(True)
+                    except FileError as error:
+                        errors[sharers[0]] = error
+                    continue
+            branch = hasher if sharers is branches[-1][1] else hasher.copy()
+            branch.update(chunk)
+            parties.append((sharers, branch))
+        sift = False
+    return errors
