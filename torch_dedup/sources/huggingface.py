@@ -15,12 +15,14 @@ from datasets import iterable_dataset as streaming
 from datasets.formatting import TensorFormatter, get_formatter
 from torch.utils.data import get_worker_info
 
+from torch_dedup.errors import SetupError
 from torch_dedup.sources.base import Part, Shard, Source
 from torch_dedup.sources.chunker import MAX_BYTES, MAX_SECONDS, Chunker, bulk_chunks
 from torch_dedup.sources.chunks import Chunk
 from torch_dedup.sources.huggingface_rows import ExampleChunk, StoredChunk, View, without_decoding
 from torch_dedup.sources.indexed import TableSource
 
+_SHUFFLE = streaming.BufferShuffledExamplesIterable
 _GROUP_ROWS = 1024
 _MEDIA_ROWS = 128  # A row of a few bytes may name a large file, which hashing must read.
 
@@ -46,8 +48,8 @@ class IterableDatasetSource(Source):
 
     shards_itself = True
 
-    def __init__(self, stream: Any) -> None:
-        self._stream = stream
+    def __init__(self, stream: Any, made_by_lane: bool) -> None:
+        self._stream, self._made_by_lane = stream, made_by_lane
         self._stages: Any = None
         self._loaded: dict[str, Any] | None = None
         self._within: dict[str, Any] | None = None  # The position, while the stages are ahead of it.
@@ -69,7 +71,26 @@ class IterableDatasetSource(Source):
         stream._epoch, stream._starting_state_dict = shard.pass_index, None
         if shard.whole:
             stream._distributed = None
+        self._check_split(stream, shard)
         return self._from_arrow(stream) if _gives_arrow(stream) else self._from_examples(stream)
+
+    def _check_split(self, stream: Any, shard: Shard) -> None:
+        """Lanes take their shares by position, so they lose records unless they all see one order."""
+        node, shards = stream._distributed, stream._ex_iterable.num_shards
+        by_rank = node is not None and node.world_size > 1 and shard.ranks > 1
+        by_row = by_rank and (node.strategy == "examples" or (node.strategy == "auto" and shards % node.world_size))
+        if by_row and not shard.same_workers:
+            raise SetupError(
+                f"split_dataset_by_node splits this stream of {shards} shards row by row, which loses records when "
+                "ranks differ in num_workers. Give all ranks the same number, or split with strategy='shards'."
+            )
+        by_shard = by_rank or (self._made_by_lane and shard.workers > 1 and shards > 1)
+        for stage in _all_stages(stream._ex_iterable):
+            if (by_row or (by_shard and isinstance(stage, _SHUFFLE))) and _is_unseeded(stage):
+                raise SetupError(
+                    "This stream is shuffled or mixed without a seed, so each rank or worker would split another "
+                    "order, and records would be lost. Pass seed=, the same on all ranks. Each pass still differs."
+                )
 
     def _open(self, stages: Any) -> bool:
         """Split by worker as the stream itself would, and go to the loaded position. False if nothing is left."""
@@ -145,9 +166,19 @@ def _gives_arrow(stream: Any) -> bool:
     return bool(does_so_itself) or not _shuffles(stages)
 
 
-def _shuffles(stage: Any) -> bool:
+def _all_stages(stage: Any) -> list[Any]:
     inner = [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", [])
-    return isinstance(stage, streaming.BufferShuffledExamplesIterable) or any(map(_shuffles, inner))
+    return [stage, *(found for each in inner for found in _all_stages(each))]
+
+
+def _shuffles(stages: Any) -> bool:
+    return any(isinstance(stage, _SHUFFLE) for stage in _all_stages(stages))
+
+
+def _is_unseeded(stage: Any) -> bool:
+    """Without a seed, numpy draws 128 bits of entropy."""
+    entropy = stage.generator.bit_generator.seed_seq.entropy if hasattr(stage, "generator") else 0
+    return isinstance(entropy, int) and entropy >= 2**64
 
 
 def _next_group(tables: Iterator[pa.Table]) -> list[pa.Table]:
