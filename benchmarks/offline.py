@@ -39,6 +39,7 @@ unique = json.loads(printed.getvalue())["unique"]
 _DUCKDB = """
 import duckdb
 duckdb.execute("SET enable_progress_bar = false; SET preserve_insertion_order = false")
+ask = lambda query: duckdb.execute(query).fetchone()
 """
 _POLARS = """
 import polars as pl
@@ -47,13 +48,12 @@ frame = (pl.scan_parquet if format == "parquet" else pl.scan_ndjson)(glob)
 # The peers do less: no repeat counts, previews, order or table of duplicates.
 SCAN = {
     "ours": _OURS.format("'scan', folder"),
-    "DuckDB": _DUCKDB + "_, unique = duckdb.sql(f\"SELECT count(*), count(DISTINCT text) FROM '{glob}'\").fetchone()",
+    "DuckDB": _DUCKDB + "_, unique = ask(f\"SELECT count(*), count(DISTINCT text) FROM '{glob}'\")",
     "Polars": _POLARS + "_, unique = frame.select(pl.len(), pl.col('text').n_unique()).collect().row(0)",
 }
 COPY = {
     "ours": _OURS.format("'copy', folder, out"),
-    "DuckDB": _DUCKDB
-    + "[unique] = duckdb.execute(f\"COPY (SELECT DISTINCT ON (text) * FROM '{glob}') TO '{out}'\").fetchone()",
+    "DuckDB": _DUCKDB + "[unique] = ask(f\"COPY (SELECT DISTINCT ON (text) * FROM '{glob}') TO '{out}'\")",
     "Polars": _POLARS
     + """
 kept = frame.unique("text")

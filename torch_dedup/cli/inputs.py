@@ -1,6 +1,8 @@
 """The options that say what to read, which `scan` and `copy` share."""
 
 import argparse
+import atexit
+import gc
 import os
 import platform
 import re
@@ -58,9 +60,8 @@ def add_options(parser: argparse.ArgumentParser, *, exclude: str) -> None:
 
 def open_inputs(arguments: argparse.Namespace) -> tuple["FileSource", list[Any] | None]:
     """The files to read, and what to exclude. Excluded data is read with the same options."""
-    if sys.platform == "linux" and platform.machine() == "x86_64" and "pyarrow" not in sys.modules:
-        # Arrow's default allocator keeps some 50 MB a thread unused. Arrow reads this as it loads.
-        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "jemalloc")
+    if "numpy" not in sys.modules:  # Otherwise this process is someone else's, and it is too late.
+        _tune_process()
     from torch_dedup.offline.inputs import Several
     from torch_dedup.sources.file_source import FileSource
     from torch_dedup.sources.formats.listing import classify
@@ -98,6 +99,16 @@ def naming_flags() -> Iterator[None]:
     except DedupError as error:
         message = _PYTHON_OPTION.sub(lambda match: _FLAGS[match[1]] + (match[2] and " '"), str(error))
         raise DedupError(message) from error
+
+
+def _tune_process() -> None:
+    # Numba makes so many objects that looking through them for cycles doubles the time to start and end.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin at first.
+    if sys.platform == "linux" and platform.machine() == "x86_64":
+        # Arrow's default allocator keeps some 50 MB a thread unused.
+        os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "jemalloc")
 
 
 def _names(text: str) -> list[str]:

@@ -34,7 +34,7 @@ def plot(report: ScanReport, path: str | os.PathLike[str]) -> "Figure":
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 4), dpi=120, layout="constrained")
-    stream, spread = figure.subplots(1, 2, width_ratios=(3, 2))
+    stream, spread = figure.subplots(1, 2, width_ratios=(3, 2), gridspec_kw={"wspace": 0.08})
     figure.suptitle(
         f"{report.records:,} records, {report.unique:,} distinct, "
         f"{report.duplicates:,} duplicates ({report.duplicate_rate:.1%})",

@@ -68,7 +68,9 @@ def open_bytes(file: DataFile, options: ReadOptions) -> Iterator[pa.NativeFile]:
         raw = pa.OSFile(os.fsencode(file.path))
     else:
         filesystem, path = locate(file.path, options.storage_options)
-        raw = pa.PythonFile(filesystem.open(path, "rb"), mode="r")
+        # Parquet hops between columns, and Arrow keeps a buffer for each.
+        caching = {"cache_type": "none"} if file.format == "parquet" else {"block_size": PIECE_BYTES // 2}
+        raw = pa.PythonFile(filesystem.open(path, "rb", **caching), mode="r")
     with raw:
         yield pa.CompressedInputStream(raw, file.compression) if file.compression else raw
 

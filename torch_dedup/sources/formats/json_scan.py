@@ -4,14 +4,13 @@ The scanner accepts a subset of what `json.loads` does. It calls any other line 
 unusual (NaN, half a surrogate pair, deep nesting), and leaves it to `json.loads`.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torch_dedup.kernels import kernel
-from torch_dedup.sources.formats.search import CR, LF, QUOTE, SPACE, TAB, Bytes, copy_bytes, find
+from torch_dedup.sources.formats.search import CR, LF, QUOTE, SPACE, TAB, Bytes, copy_bytes, find, widen
 
 Ints = NDArray[np.int32]
 
@@ -32,9 +31,6 @@ _ESCAPES = np.zeros(256, np.uint8)
 _ESCAPES[list(b'"\\/bfnrt')] = list(b'"\\/\b\f\n\r\t')
 _HEX = np.full(256, -1, np.int32)
 _HEX[list(b"0123456789abcdefABCDEF")] = [*range(16), *range(10, 16)]
-
-
-_widen: Callable[[Any], Any] = np.int64
 
 
 class Tape(NamedTuple):
@@ -198,7 +194,7 @@ def _scan_line(data: Bytes, at: int, end: int, tokens: Ints, count: int, stack: 
 def _scan(data: Bytes, offsets: Ints, tokens: Ints, roots: Ints, stack: Ints) -> None:
     count = 0
     for line in range(roots.size):
-        after = _scan_line(data, _widen(offsets[line]), _widen(offsets[line + 1]), tokens, count, stack)
+        after = _scan_line(data, widen(offsets[line]), widen(offsets[line + 1]), tokens, count, stack)
         roots[line] = -1 if after < 0 else count
         count = max(count, after)
 
@@ -217,7 +213,7 @@ def unescape(data: Bytes, tokens: Ints, values: Ints, text: Bytes, offsets: Ints
             written += stop - at
             if stop == end:
                 break
-            at, point = stop + 2, _widen(_ESCAPES[data[stop + 1]])
+            at, point = stop + 2, widen(_ESCAPES[data[stop + 1]])
             if not point:
                 at, point = stop + 6, _code_unit(data, stop, end)
                 if 0xD800 <= point < 0xDC00:

@@ -1,5 +1,6 @@
-"""Finding the next byte of interest, 32 at a time."""
+"""What the readers' kernels do with bytes: find, copy, and read as numbers."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,9 @@ Bytes = NDArray[np.uint8]
 
 TAB, LF, CR, SPACE, QUOTE = b'\t\n\r "'
 _LANES = 32
+
+# Numba makes a float of a variable that is sometimes signed and sometimes not.
+widen: Callable[[Any], Any] = np.int64
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -67,3 +71,24 @@ def find(data: Bytes, position: int, end: int, first: int, second: int, below: i
             return position
         position += 1
     return end
+
+
+@kernel(_nrt=False, forceinline=True)
+def little_endian(data: Bytes, at: int, size: int) -> int:
+    """Bytes past the end count as zeros."""
+    number = 0
+    for i in range(min(size, data.size - at)):
+        number |= widen(data[at + i]) << 8 * i
+    return number
+
+
+@kernel(_nrt=False, forceinline=True)
+def varint(data: Bytes, at: int) -> tuple[int, int]:
+    """A number of up to five bytes of seven bits each, and the position after it."""
+    number = 0
+    for i in range(min(5, data.size - at)):
+        number |= widen(data[at] & 0x7F) << 7 * i
+        at += 1
+        if data[at - 1] < 0x80:
+            break
+    return number, at
