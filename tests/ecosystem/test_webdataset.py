@@ -38,8 +38,9 @@ def test_shards_without_any_sample_are_still_an_error(folder):
         list(DedupDataLoader(DedupIterableDataset(shards(folder, select_files=lambda name: False)), None))
 
 
-def test_resampled_shards_with_nothing_new_are_reported(folder):
-    loader, seen = DedupDataLoader(DedupIterableDataset(shards(folder, resampled=True)), None), []
+@pytest.mark.parametrize("make_loader", [DataLoader, DedupDataLoader])
+def test_resampled_shards_with_nothing_new_are_reported(folder, make_loader):
+    loader, seen = make_loader(DedupIterableDataset(shards(folder, resampled=True)), None), []
     with warnings.catch_warnings(), pytest.raises(Exception, match="Nothing new"):
         warnings.filterwarnings("error", "Nothing new")
         seen.extend(int(sample["cls"]) for sample in loader)
