@@ -3,13 +3,15 @@ import json
 import os
 import random
 import shutil
+from unittest.mock import Mock
 
 import pytest
 
 from tests.files.helpers import PREFIX, Folder, assert_migrated, copies, crc64_twin, noise, references, sample_tree
 from torch_dedup.errors import LogError, SetupError
-from torch_dedup.files import duplicates, migrate, restore, verify
+from torch_dedup.files import duplicates, migrate, migration, restore, verify
 from torch_dedup.files.election import Election
+from torch_dedup.files.entry import FileError
 
 
 @pytest.mark.parametrize("to", ["local", "s3"])
@@ -142,7 +144,7 @@ def test_a_destination_that_has_moved_and_lost_its_catalog_gets_no_second_copy(p
     assert not list(verify(moved.url).problems)
 
 
-def test_when_a_file_changes_before_it_is_copied_its_duplicate_takes_over(place, monkeypatch):
+def test_when_a_file_changes_before_it_is_copied_its_duplicate_takes_over(place, catalog, monkeypatch):
     source, destination = place().put({"a": b"same", "b": b"same", "c": b"same"}), place()
     placing = Election.place
 
@@ -151,9 +153,21 @@ def test_when_a_file_changes_before_it_is_copied_its_duplicate_takes_over(place,
             source.put({"a": b"else"})
         return placing(self, entry, *arguments, **options)
 
-    monkeypatch.setattr(Election, "place", change_first)
-    assert [location[-1] for location, _ in migrate(source.url, destination.url).skipped] == ["a"]
+    with monkeypatch.context() as patch:
+        patch.setattr(Election, "place", change_first)
+        report = migrate(source.url, destination.url, catalog=catalog)
+    assert [location[-1] for location, _ in report.skipped] == ["a"]
     assert_migrated({"b": b"same", "c": b"same"}, source, destination)
+    migrate(source.url, destination.url, catalog=catalog)
+    assert copies(destination)["a"] == b"else"
+
+
+def test_a_large_group_that_cannot_be_copied_takes_few_rounds(place, monkeypatch):
+    source, rounds, fill = place().put(dict.fromkeys(map(str, range(300)), b"same")), [], migration._Job._fill_queue
+    monkeypatch.setattr(migration._Job, "_fill_queue", lambda job, width: rounds.append(width) or fill(job, width))
+    monkeypatch.setattr(Election, "place", Mock(side_effect=FileError("is archived")))
+    assert len(migrate(source.url, place().url).skipped) == 300
+    assert len(rounds) < 10
 
 
 def test_a_full_disk_stops_the_run_and_a_rerun_finishes(place, monkeypatch):
@@ -223,6 +237,16 @@ def test_restore_overwrites_nothing_and_follows_no_link(place):
     report = restore(destination.url, target.url)
     assert (report.files, [location[-1] for location, _ in report.skipped]) == (1, ["a", "c"])
     assert (target.everything(), outside.everything()) == ({"a": b"them", "b": b"equal"}, {"other": b""})
+
+
+def test_a_file_that_has_replaced_a_folder_is_what_comes_back(place):
+    source, destination, target = place().put({"a/sub/x": b"old"}), place(), place()
+    migrate(source.url, destination.url)
+    shutil.rmtree(source.path / "a")
+    migrate(source.put({"a": b"newer"}).url, destination.url)
+    [(location, reason)] = restore(destination.url, target.url).skipped
+    assert (location, target.everything()) == (f"{source.url}/a/sub/x", {"a": b"newer"})
+    assert reason.endswith(f"its content is in {destination.url}/a/sub/x")
 
 
 def test_one_file_can_be_a_source(place):

@@ -315,3 +315,18 @@ def test_an_archived_copy_does_not_hold_up_later_files_of_its_size(place, wire):
     wire.interfere = None
     assert not report.skipped
     assert references(destination) == {f"{first.url}/a": b"same", f"{later.url}/b": b"else", f"{later.url}/c": b"same"}
+
+
+def test_an_upload_is_read_back_from_a_server_that_ignores_its_checksum(place, wire):
+    source, destination = place().put({"good": b"intact", "bad": b"garbled"}), place("s3")
+
+    def interfere(request, forward):
+        for name in [name for name in request.environ if "CHECKSUM" in name]:
+            del request.environ[name]
+        return forward(request.body.replace(b"garbled", b"GARBLED"))
+
+    wire.interfere = interfere
+    [(location, reason)] = migrate(source.url, destination.url).skipped
+    assert (location, "another checksum" in reason) == (f"{source.url}/bad", True)
+    wire.interfere = None
+    assert references(destination) == {f"{source.url}/good": b"intact"}

@@ -28,6 +28,7 @@ from torch_dedup.files.stores import Stores
 from torch_dedup.files.stores.base import Taken
 
 _SPARE_NAMES = 4
+_FREE = "free"
 
 
 def _name(text: str) -> str:
@@ -165,7 +166,8 @@ class Election:
                 continue
             found = find(self._stores, self._root, path)
             # Paths are elected too, since not every server honours the condition on a copy.
-            if found is None and self._catalog.swap(self._path_key(path), None, origin):
+            key = self._path_key(path)
+            if found is None and (self._catalog.swap(key, None, origin) or self._catalog.swap(key, _FREE, origin)):
                 try:
                     return transfer(
                         self._stores,
@@ -178,6 +180,10 @@ class Election:
                     ), True
                 except Taken:
                     found = find(self._stores, self._root, path)
+                except FileError:
+                    # The file may be mended, and its next version should get its own name.
+                    self._catalog.swap(key, origin, _FREE)
+                    raise
             # An equal file that is there already will do, unless it is a hard link to the source.
             apart = found and (is_remote(found.location) or found.version != entry.version)
             if found and apart and self._proven_equal(entry, found):

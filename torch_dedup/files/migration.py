@@ -149,8 +149,10 @@ class _Job:
                 catalog.swap(key, None, "seated")
 
     def _place_all(self) -> None:
-        # When a file cannot be copied, the next round tries one of its duplicates.
-        while self._fill_queue():
+        # When a file cannot be copied, the next round tries its duplicates, more of them each time.
+        width = 1
+        while self._fill_queue(width):
+            width *= 4
             results = map_ahead(self._place, rows(self._db, "queue"), THREADS, ahead=1024, stop=self._stores.stop)
             with closing(results):
                 for row, outcome, is_new in results:
@@ -160,7 +162,7 @@ class _Job:
                             (encode(str(outcome)), isinstance(outcome, Changed), row[0]),
                         )
                     else:
-                        self._db.execute("INSERT INTO placed VALUES (?, ?)", (row[1], json.dumps(outcome)))
+                        self._db.execute("REPLACE INTO placed VALUES (?, ?)", (row[1], json.dumps(outcome)))
                         self.copied += is_new
                         self.bytes_copied += is_new * row[5]
         # An unreadable file that is proven equal to a copy needs no reading.
@@ -171,16 +173,16 @@ class _Job:
         for row, error in rows(self._db, "lost"):
             self._inventory.drop(row, decode(error))
 
-    def _fill_queue(self) -> bool:
-        """One file for each content that has no copy yet. Neighbours stay together, in runs whose order
+    def _fill_queue(self, width: int) -> bool:
+        """`width` files of each content that has no copy yet. Neighbours stay together, in runs whose order
         differs from worker to worker, so that workers seldom want the same seat at once."""
         self._db.executescript(f"""
             DROP TABLE IF EXISTS queue;
             CREATE TABLE queue AS SELECT id, content, line, kinds, {ENTRY} FROM (
-                SELECT id, content, line, min((line IS NULL) || hex(location)) FROM plan
-                JOIN work ON work.rowid = id
-                WHERE error IS NULL AND content NOT IN (SELECT content FROM placed) GROUP BY content
-            ) JOIN work ON work.rowid = id JOIN sizes USING (size)
+                SELECT id, content, row_number() OVER (PARTITION BY content ORDER BY line IS NULL, location) AS turn
+                FROM plan JOIN work ON work.rowid = id
+                WHERE error IS NULL AND content NOT IN (SELECT content FROM placed)
+            ) JOIN plan USING (id, content) JOIN work ON work.rowid = id JOIN sizes USING (size) WHERE turn <= {width}
             ORDER BY (id / 16 + 1) * {random.SystemRandom().randrange(1, 1 << 31)} % {(1 << 31) - 1}, id
         """)
         return bool(self._db.execute("SELECT 1 FROM queue LIMIT 1").fetchall())

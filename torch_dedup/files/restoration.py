@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch_dedup.files.copying import find, strongest, transfer
 from torch_dedup.files.entry import FileError, decode
-from torch_dedup.files.locations import Location, check_writable, inside, normalized
+from torch_dedup.files.locations import Location, check_writable, inside, is_remote, normalized
 from torch_dedup.files.manifest import Line, Manifest, copy_of
 from torch_dedup.files.report import Problems, database_errors
 from torch_dedup.files.signatures import algorithm_named
@@ -29,15 +29,15 @@ def restore(destination: Location, target: Location, *, algorithm: str = "crc64n
     stores, skipped = Stores(), Problems()
     store = stores.at(target)
 
-    def rebuild(row: tuple[str, str]) -> tuple[Line, FileError | None]:
-        kind, line = row[0], json.loads(row[1])
+    def rebuild(row: tuple[str, str, bool]) -> tuple[Line, FileError | None]:
+        kind, line, blocked = row[0], json.loads(row[1]), row[2] and not is_remote(target)
         path = _parts(line["location"])[shared:]
         name = "/".join(path)
         try:
             if kind == "folder":
-                if not any(path) or store.can_hold(target, name.removesuffix("/")):
+                if not any(path) or (not blocked and store.can_hold(target, name.removesuffix("/"))):
                     store.create_folder(target, name, line.get("mode"))
-            elif not store.can_hold(target, name):
+            elif blocked or not store.can_hold(target, name):
                 where = f"; its content is in {inside(root)}{line['copy']}" if kind == "copy" else ""
                 raise FileError(f"has a name that cannot be written inside {target}{where}")
             elif kind == "link":
@@ -53,9 +53,18 @@ def restore(destination: Location, target: Location, *, algorithm: str = "crc64n
         manifest = Manifest(skipped.db, stores, root)
         manifest.require()
         shared = _shared_parts(manifest.sources.values())
+        # On a disk, a file `z` leaves no room for `z/b`, be that a key beside it or from an earlier run.
+        skipped.db.execute(
+            """CREATE TABLE blocked AS SELECT below.location FROM manifest above CROSS JOIN manifest below
+            ON below.location >= CAST(above.location || '/' AS BLOB)
+                AND below.location < CAST(above.location || '0' AS BLOB)
+            WHERE above.kind != 'folder'"""
+        )
         # Folders go first, parents before children, for their modes. Links go last, so that none is followed.
         for kind, threads in (("folder", 1), ("copy", 8), ("link", 1)):
-            lines = skipped.db.execute("SELECT kind, line FROM manifest WHERE kind = ? ORDER BY location", [kind])
+            lines = skipped.db.execute(
+                "SELECT kind, line, location IN blocked FROM manifest WHERE kind = ? ORDER BY location", [kind]
+            )
             with closing(map_ahead(rebuild, lines, threads, ahead=256, stop=stores.stop)) as results:
                 for line, error in results:
                     if error:
@@ -92,7 +101,7 @@ def _restore_file(stores: Stores, root: str, target: str, path: str, line: Line,
         if held is None:
             raise FileError(f"{name} is missing")
         # A copy on the server is not read on its way, so one that has been touched is checked first.
-        if held.version != copy.version and held.location.startswith("s3://") and target.startswith("s3://"):
+        if held.version != copy.version and is_remote(root) and is_remote(target):
             stores.signature(held, kind)
         if held.size != copy.size or held.differs_from(copy.signatures):
             raise FileError(f"{name} has another content")

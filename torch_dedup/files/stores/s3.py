@@ -190,12 +190,19 @@ class S3Store(Store):
         location = inside(root) + path
         address = _address(location)
         whole, asked = Hasher([algorithm]), _asking_for(algorithm)
+        unchecked = Event()
+
+        def checked_call(operation: str, checksum: dict[str, str], **parameters: Any) -> Any:
+            answer = self._call(operation, **parameters, **asked, **checksum)
+            if asked and not checksum.items() <= answer.items():
+                unchecked.set()  # The server does not know this algorithm.
+            return answer
 
         def put() -> Any:
             body = b"".join(chunks)
             whole.update(body)
             checksum = _checksum(whole.signatures())
-            return self._call("put_object", **address, Body=body, IfNoneMatch="*", **asked, **checksum)
+            return checked_call("put_object", checksum, **address, Body=body, IfNoneMatch="*")
 
         def parts() -> Iterator[bytes]:
             for body in _regrouped(chunks, max(UPLOAD_PART_BYTES, -(-size // _MOST_PARTS))):
@@ -204,7 +211,7 @@ class S3Store(Store):
 
         def send(body: bytes, part: dict[str, Any]) -> dict[str, Any]:
             checksum = _checksum(signatures_of([body], [algorithm]))
-            answer = self._call("upload_part", **part, Body=body, **asked, **checksum)
+            answer = checked_call("upload_part", checksum, **part, Body=body)
             return {"ETag": answer["ETag"]} | ({} if algorithm == "md5" else checksum)
 
         def upload() -> Any:
@@ -214,8 +221,10 @@ class S3Store(Store):
             return self._in_parts(address, _in_parts_with(algorithm), parts(), send, total)
 
         made = self._write(location, size, put if size <= UPLOAD_PART_BYTES else upload)
+        if unchecked.is_set() and algorithm not in made.signatures:
+            made.learn(signatures_of(self.read(made), [algorithm]))
         if made.differs_from(whole.signatures()):
-            raise FileError(f"S3 holds another checksum for its copy {location} than was sent")
+            raise FileError(f"its copy {location} has another checksum; delete that copy, and run again")
         return made
 
     def copy(self, entry: Entry, location: str, algorithm: str) -> Entry:
