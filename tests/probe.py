@@ -11,6 +11,7 @@ from pathlib import Path
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
+from fsspec.implementations.local import LocalFileOpener
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, get_worker_info
 
@@ -181,7 +182,7 @@ class _Repeats(pl.Callback):
     """Adds up the counted exception: the records that a short last step repeated."""
 
     def __init__(self, dedup):
-        self.dedup, self.total, self.counted = dedup, 0, -1
+        self.dedup, self.total = dedup, 0
 
     def on_train_batch_end(self, trainer, *_):
         if trainer.is_last_batch:
@@ -201,6 +202,9 @@ def train(scenario):
     if point == "log":
         sync = os.fsync
         os.fsync = os.fdatasync = lambda descriptor: (os.path.isdir(descriptor) or fuse(), sync(descriptor))
+    if point == "writing":  # The checkpoint's bytes are written, and not yet under its name.
+        commit = LocalFileOpener.commit
+        LocalFileOpener.commit = lambda file: (fuse(), commit(file))
     model = Probe(len(scenario.expected()), {point: fuse})
     dedup = DedupCallback(embed=scenario.embed)
     repeats = _Repeats(dedup)

@@ -140,7 +140,7 @@ class Configured(ValidatingProbe):
 
 def test_lightning_cli_builds_the_callback_from_yaml(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["train.py"])
-    (tmp_path / "config.yaml").write_text(
+    (tmp_path / "fit.yaml").write_text(
         f"""
         trainer:
           max_epochs: 1
@@ -150,7 +150,7 @@ def test_lightning_cli_builds_the_callback_from_yaml(tmp_path, monkeypatch):
               init_args: {{wal_dir: {tmp_path}/log, embed: false}}
         """
     )
-    cli = LightningCLI(Configured, Data, trainer_defaults=QUIET, args=["fit", "-c", str(tmp_path / "config.yaml")])
+    cli = LightningCLI(Configured, Data, trainer_defaults=QUIET, args=["fit", "-c", str(tmp_path / "fit.yaml")])
     assert cli.model.trained() == [1] * SIZE
     assert list((tmp_path / "log").glob("*.meta.dedup"))
 

@@ -134,9 +134,8 @@ class Tracker:
         if self._loop.epoch_progress.total.processed != self._epochs:
             self._epochs = self._loop.epoch_progress.total.processed
             self._end_epoch()
-        elif self._progress.is_last_batch and 0 < self._started == self._committed and not self._passes_ended:
-            if self._progress.total.ready == self._progress.total.processed and self._in_batch:
-                self._end_passes()  # With `dataloader_iter`, the last batch is known only after its step.
+        elif self._in_batch and self._progress.is_last_batch and self._started == self._committed:
+            self._end_passes()  # With `dataloader_iter`, the last batch is known only after its step.
 
     def finish(self) -> None:
         self.catch_up()
@@ -161,6 +160,8 @@ class Tracker:
         return bool(self._progress.is_last_batch or self._progress.current.ready == self._trainer.num_training_batches)
 
     def _end_passes(self, keep_uncommitted: bool = False) -> None:
+        if self._passes_ended:
+            return
         self._passes_ended, self.cycled = True, None
         for index, loader in enumerate(self.loaders):
             session = loader.session
@@ -179,7 +180,7 @@ class Tracker:
         self.found_nothing = (
             done and not self._started and not any(loader.session.stats.unique for loader in self.loaders)
         )
-        if done and not self._passes_ended:
+        if done:
             if not unstepped:
                 self._end_passes()
             elif not self._trainer.lightning_module.automatic_optimization:

@@ -110,7 +110,7 @@ class Cursor:
     def from_json(cls, text: str) -> "Cursor":
         saved = json.loads(text)
         parts = np.frombuffer(base64.b64decode(saved["done_parts"]), "<u8").reshape(-1, 4).tolist()
-        return cls(
+        cursor = cls(
             pass_index=saved["pass_index"],
             step=saved["step"],
             stats=Stats(**saved["stats"]),
@@ -126,6 +126,23 @@ class Cursor:
                 for (replica, worker), position, state, excluded in saved["bookmarks"]
             },
         )
+        cursor._check()
+        return cursor
+
+    def _check(self) -> None:
+        rows = [
+            (self.pass_index, self.step, *self.stats, *self.layout, *self.partial.values()),
+            *self.seeds,
+            *self.places.values(),
+            *((mark.position, mark.excluded) for mark in self.bookmarks.values()),
+        ]
+        if not all(type(number) is int and 0 <= number < 2**62 for row in rows for number in row):
+            raise ValueError("a count is not a count")
+        lanes = [*self.next_workers.items(), *self.places, *self.bookmarks]
+        if not all(
+            replica in range(len(self.layout)) and worker in range(self.layout[replica]) for replica, worker in lanes
+        ):
+            raise ValueError("a lane is not in the layout")
 
 
 def _to_text(data: bytes) -> str:

@@ -34,7 +34,7 @@ class Feed:
             raise
         self.start: Start = self._start
         self._step = self.start.step
-        self.stats = self.start.stats
+        self.stats: Stats = self.start.stats
 
     def attach(self, launch: Callable[[], Iterator[Parcel]], pins: bool) -> None:
         self._pins = pins

@@ -46,6 +46,7 @@ class Launcher:
             )
         self.dataset = dataset
         self._inner: DataLoader[Any] | None = None
+        self._expected: tuple[Address, int, Seeds] | None = None
         self.refresh(loader)
 
     def refresh(self, loader: DataLoader[Any]) -> None:
@@ -54,13 +55,13 @@ class Launcher:
         self.rules = _rules(self.dataset, loader)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_inner": None}
+        return {**self.__dict__, "_inner": None, "_expected": None}
 
     def launch(self, address: Address, generation: int, seeds: Seeds) -> Iterator[Parcel]:
         loader = self.loader
         name = (address, generation, seeds)
         # Persistent workers count generations by themselves, so they serve only an unbroken series.
-        fresh = self._inner is None or not loader.persistent_workers or name != self._expected
+        fresh = not loader.persistent_workers or name != self._expected
         if self._inner is None or fresh:
             custom = loader.collate_fn not in (default_collate, default_convert)
             batching = Batching(self.rules, loader.batch_size is not None, loader.collate_fn, custom)

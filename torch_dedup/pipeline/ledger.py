@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch_dedup.errors import LogError, SetupError
@@ -114,12 +115,14 @@ class Ledger:
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise LogError(f"The saved state is damaged ({error!r}). Resume from another checkpoint.") from error
         log = Log.resume(state["log"], directory=self._directory, key=self._key, search=search)
-        self._log.close()
+        self.close()
         self._log, self._cursor = log, cursor
         self._ahead.clear()
 
     def close(self) -> None:
-        self._log.close()
+        # All that a checkpoint points to was synced when it was saved, so a failure here loses nothing.
+        with suppress(LogError):
+            self._log.close()
 
 
 def _check(state: Any) -> None:

@@ -33,11 +33,13 @@ def missing_ranks(ranks: list[int], timeout: float) -> PeerError:
 
 
 def _join(timeout: float) -> Any:
+    from torch._C._distributed_c10d import PrefixStore  # Absent from builds without torch.distributed.
+
     rank, ranks = job_size()
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = dist.PrefixStore(f"torch_dedup/{attempt}", dist.distributed_c10d._get_default_store())
+    store = PrefixStore(f"torch_dedup/{attempt}", dist.distributed_c10d._get_default_store())
     # Ranks start their loaders in the same order, so a count names the loader.
-    store = dist.PrefixStore(str(store.add(f"loaders/{rank}", 1)), store)
+    store = PrefixStore(str(store.add(f"loaders/{rank}", 1)), store)
     store.set(f"here/{rank}", "1")
     store.add("arrived", 1)
     deadline, pause = time.monotonic() + timeout, 0.001

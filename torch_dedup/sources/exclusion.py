@@ -1,8 +1,6 @@
 """The digests of records that must never be trained on."""
 
-import json
 import os
-import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -19,8 +17,7 @@ from torch_dedup.sources.chunker import MAX_RECORDS, Chunker
 from torch_dedup.sources.chunks import Chunk, RecordChunk
 from torch_dedup.sources.kinds import kinds_of
 from torch_dedup.wal import is_history, open_history
-
-_QUOTED_FIELDS = re.compile(r'fields? ((?:"(?:[^"\\]|\\.)*"|-?\d+)(?:, (?:"(?:[^"\\]|\\.)*"|-?\d+))*)')
+from torch_dedup.wal.lookup import parse_key
 
 
 class Exclusion(NamedTuple):
@@ -50,28 +47,23 @@ def load_exclusion(exclude: Any, key: Key) -> Exclusion:
 
 def _logged(path: Any, key: Key) -> Iterator[NDArray[np.uint64]]:
     for log in open_history(path):
-        if _form(log.key) != key_form(key) or not _same_order(log.key, key):
+        if not _comparable(log.key, key):
             raise SetupError(
                 f"{path} was deduplicated on {log.key}, and cannot be compared on {describe_key(key)}: nothing "
                 "would match. Pass the earlier run's key as exclude_key=."
             )
-        for block in log.read():
+        for block in log.read_own():
             yield block.digests
 
 
-def _logged_fields(description: str) -> list[Any]:
-    match = _QUOTED_FIELDS.search(description)
-    return [] if match is None or description.startswith("function") else json.loads(f"[{match[1]}]")  # type: ignore[no-any-return]
-
-
-def _form(description: str) -> str:
-    fields = _logged_fields(description)
-    return _QUOTED_FIELDS.sub(key_form(fields), description, count=1) if fields else description
-
-
-def _same_order(description: str, key: Key) -> bool:
-    logged, ours = _logged_fields(description), key_columns(key) or []
-    return logged == ours or set(logged) != set(ours)
+def _comparable(description: str, key: Key) -> bool:
+    """Fields may have other names than in the log, but the same names must be in the same order."""
+    try:
+        logged = parse_key(description)
+    except DigestError:
+        return description == describe_key(key)
+    theirs, ours = key_columns(logged) or [], key_columns(key) or []
+    return key_form(logged) == key_form(key) and (theirs == ours or set(theirs) != set(ours))
 
 
 def _hashed(source: Any, key: Key, kinds: set[str]) -> Iterator[NDArray[np.uint64]]:

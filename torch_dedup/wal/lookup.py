@@ -166,7 +166,7 @@ def _matching_key(description: str, given: "Key") -> "Key":
     from torch_dedup.hashing import describe_key, key_form
 
     try:
-        logged = _parse_key(description)
+        logged = parse_key(description)
     except DigestError:
         if given is None:
             raise
@@ -185,7 +185,7 @@ def _matching_key(description: str, given: "Key") -> "Key":
     )
 
 
-def _parse_key(description: str) -> "Key":
+def parse_key(description: str) -> "Key":
     from torch_dedup.hashing import describe_key
 
     found = re.fullmatch(r"normalized_text\((.*), unicode=\w+, case=\w+, whitespace=\w+\)", description)

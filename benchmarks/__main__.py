@@ -1,0 +1,24 @@
+"""Runs the benchmarks, each in a process of its own, and writes their tables into docs/benchmarks.md."""
+
+import argparse
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
+NAMES = ["index", "hashing", "wrapper", "training", "arbiter", "resume", "offline", "files"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; all by default")
+    for name in parser.parse_args().names or NAMES:
+        output = subprocess.check_output([sys.executable, "-m", f"benchmarks.{name}"], text=True)
+        table = "".join(line for line in output.splitlines(keepends=True) if line.startswith("|"))
+        print(table, flush=True)
+        before, after = re.split(rf"(?<=<!-- {name} -->\n)(?:\|.*\n)*", PAGE.read_text())
+        PAGE.write_text(before + table + after)
+
+
+main()

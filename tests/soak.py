@@ -1,0 +1,93 @@
+"""Kills random training jobs at random moments, and asks the weights. `python -m tests.soak --kills 1000`."""
+
+import argparse
+import random
+import signal
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from tests.probe import Scenario, check, train
+from tests.processes import Job
+
+INSIDE = ["batch_start", "step", "stepped", "batch_end", "saving", "log", "writing", "transform"]
+OUTSIDE = ["worker", "rank", "job"]
+
+
+def random_scenario(rng, folder):
+    return Scenario(
+        folder,
+        distinct=rng.randint(300, 900),
+        source=rng.choice(["list", "shuffled", "stream", "unseeded", "unsharded", "parquet"]),
+        pack=rng.choice([None, None, "blocks", "budget"]),
+        accumulate=rng.choice([1, 1, 2, 3]),
+        epochs=rng.choice([1, 2]),
+        save_every=rng.choice([1, 2, 3]),
+        embed=rng.choice(["auto", False]),
+    )
+
+
+def kill_from_outside(job, victim, scenario, rng):
+    """Waits for the launch's first checkpoint, so that kills land in training and not in start-up."""
+    saved, deadline = set(scenario.folder.glob("*.ckpt")), time.monotonic() + 60
+    while saved == set(scenario.folder.glob("*.ckpt")) and time.monotonic() < deadline:
+        if not any(process.is_alive() for process in job.processes):
+            return
+        time.sleep(0.005)
+    time.sleep(rng.random() * 0.05)
+    members, ranks = job.members(), {process.pid for process in job.processes}
+    chosen = [member for member in members if (member.pid in ranks) == (victim == "rank")]
+    for member in members if victim == "job" else rng.sample(chosen, min(1, len(chosen))):
+        with suppress(psutil.Error):
+            member.send_signal(signal.SIGKILL)
+
+
+def soak_one(seed, most_kills):
+    """Trains one scenario to its end, on a new topology after each kill, and returns the counts."""
+    rng, counts = random.Random(seed), Counter(scenarios=1)
+    with tempfile.TemporaryDirectory() as folder:
+        scenario = random_scenario(rng, Path(folder))
+        scenario.write_files()
+        while True:
+            ranks, workers = rng.choice([1, 1, 2, 2, 3]), rng.choice([0, 1, 2, 3])
+            launch = replace(scenario, ranks=ranks, workers=min(workers, 4 - ranks), batch_size=rng.randint(2, 9))
+            where = rng.choice(INSIDE + OUTSIDE * 2) if counts["kills"] < most_kills else None
+            if where in INSIDE:
+                rank = 0 if where in ("log", "writing") else rng.randrange(ranks)
+                launch.kill = where, rng.randint(1, 60 if where == "transform" else 8), rank
+            job = Job(train, launch, ranks=ranks, TMPDIR=folder)
+            if where in OUTSIDE:
+                kill_from_outside(job, where, launch, rng)
+            codes = job.wait()
+            if not any(codes):
+                break
+            killed = -signal.SIGKILL in codes or any(word in job.output() for word in ("killed", "exited unexpectedly"))
+            assert where is not None and killed, f"seed {seed}, {launch}\n{job.output()}"
+            counts.update({"kills": 1, f"kills: {where}": 1})
+        lost, repeated = check(scenario)
+        assert not lost and not repeated, f"seed {seed}: {lost} lost, {repeated} repeated, {scenario}"
+        counts.update(lost=lost, repeated=repeated, counted_repeats=scenario.result()["repeated"])
+        counts["trained"] = sum(scenario.expected())
+    return counts
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--kills", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=100)
+    arguments = parser.parse_args()
+    total, seed = Counter(), arguments.seed
+    while total["kills"] < arguments.kills:
+        total.update(soak_one(seed, most_kills=20))
+        print(f"seed {seed}: {total['kills']} kills so far", flush=True)
+        seed += 1
+    print(*(f"{name}: {count:,}" for name, count in sorted(total.items())), sep="\n")
+
+
+if __name__ == "__main__":
+    main()
