@@ -93,14 +93,15 @@ def test_a_resume_redoes_what_a_crash_of_the_machine_lost(data, tmp_path, monkey
     interrupt(monkeypatch, data, tmp_path / "o.parquet", "text")
     damaged = tmp_path / ".o.parquet.partial" / name
     damaged.write_bytes(damage(damaged.read_bytes()))
+    shrink(monkeypatch.setattr, chunk=333)
     assert 0 < copy(data, tmp_path / "o.parquet", "text").resumed < 900
     assert pq.read_table(tmp_path / "o.parquet").to_pylist() == KEPT
 
 
 def test_a_resume_keeps_nothing_that_another_job_decided(data, tmp_path, monkeypatch):
     out = tmp_path / "o.jsonl"
-    interrupt(monkeypatch, data, out, "id")
-    assert copy(data, out, "text").resumed == 0
+    interrupt(monkeypatch, data, out, lambda row: row["id"])
+    assert copy(data, out, lambda row: row["text"]).resumed == 0
 
     interrupt(monkeypatch, data, out, "text", overwrite=True)
     report = copy(data, out, "text", exclude=[KEPT[200]], overwrite=True)

@@ -26,6 +26,13 @@ def small(monkeypatch):
     shrink(monkeypatch.setattr)
 
 
+def run_forked(function):
+    process = multiprocessing.get_context("fork").Process(target=function, daemon=True)
+    process.start()
+    process.join(60)
+    return process.exitcode
+
+
 def texts(source, shard):
     return [record["text"] for chunk in chunks_of(source, shard) for record in chunk.records()]
 
@@ -112,10 +119,7 @@ def test_a_forked_child_reads_the_part_that_its_parent_was_reading_ahead(tmp_pat
     def child():
         assert [row for part in parts[1:] for chunk in part.read() for row in chunk.records()] == ROWS[40:]
 
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    process.start()
-    process.join(60)
-    assert process.exitcode == 0
+    assert run_forked(child) == 0
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
@@ -213,6 +217,26 @@ def test_urls_are_listed_read_and_versioned(aws_endpoint, tmp_path, small):
     assert list(source) == ROWS[119::-1]
     with pytest.raises(SourceError, match="No data file is at s3://file-source/nothing"):
         FileSource("s3://file-source/nothing", **options)
+
+
+def test_a_worker_lists_a_large_remote_folder_without_a_request_for_each_file(aws_endpoint, monkeypatch):
+    import boto3
+
+    s3 = boto3.client("s3", endpoint_url=aws_endpoint)
+    s3.create_bucket(Bucket="many-files")
+    for number in range(20):
+        s3.put_object(Bucket="many-files", Key=f"{number:02}.txt", Body=b"old")
+    source = FileSource("s3://many-files", storage_options={"endpoint_url": aws_endpoint})
+    before = {part.name: part.version for part in source.parts(Shard())}
+    s3.put_object(Bucket="many-files", Key="07.txt", Body=b"new")
+    monkeypatch.setattr("torch_dedup.sources.file_source.look_again", None)
+
+    def child():
+        parts = source.parts(Shard(shuffle=True))
+        (changed,) = (part for part in parts if part.version != before[part.name])
+        assert len(parts) == 20 and [chunk.records() for chunk in changed.read()] == [[{"text": "new"}]]
+
+    assert run_forked(child) == 0
 
 
 def test_files_inside_an_archive_are_read_through_a_chained_url(tmp_path):

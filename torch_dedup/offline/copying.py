@@ -7,7 +7,6 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +24,6 @@ from torch_dedup.offline.outputs import Encoded, JsonlOutput, Output, ParquetOut
 from torch_dedup.offline.parallel import in_order
 from torch_dedup.offline.references import write_references
 from torch_dedup.sources.file_source import FileSource, PathLike
-from torch_dedup.sources.formats.base import CHUNK_BYTES
 from torch_dedup.sources.formats.listing import REFERENCES_SUFFIX, classify, list_files
 
 _CHUNKS_AHEAD = 3
@@ -45,7 +43,7 @@ class CopyReport:
 
 class _Converted(NamedTuple):
     piece: int
-    chunks: int  # Of this piece, up to and with this one.
+    end: int  # The row of the piece that follows this chunk.
     digests: NDArray[np.uint64]
     rows: Any
 
@@ -130,10 +128,11 @@ class _Run:
         self._seen = DigestSet()
         self.fates = np.zeros(3, np.int64)
         self.resumed = 0
-        # Whatever decides the records, their order, or where chunks end.
         source = inputs.source
-        job = source.files, source.options.describe(), describe_key(key), ENCODING_VERSION, CHUNK_BYTES
-        self._job = xxh3_64_hexdigest(ascii((job, pa.__version__)).encode())
+        # A function is known only by its name, so what it makes of the first records must agree too.
+        first = inputs.first_chunk() if callable(key) else None
+        rules = describe_key(key), first and first.digests(key).tolist(), ENCODING_VERSION, pa.__version__
+        self._job = xxh3_64_hexdigest(ascii((source.files, source.options.describe(), rules)).encode())
 
     def to_parquet(self) -> Output:
         """Bets that the first chunk's schema holds for all. If not, reads them all for it and starts over."""
@@ -182,9 +181,12 @@ class _Run:
         first_piece, skipped = self._journal.segments[-1][:2] if self._journal.segments else (0, 0)
 
         def convert(piece: int) -> Iterator[_Converted]:
-            chunks = enumerate(inputs.read(piece), 1)
-            for number, chunk in islice(chunks, skipped if piece == first_piece else 0, None):
-                yield _Converted(piece, number, chunk.digests(self._key), output.convert(chunk))
+            row, start = 0, skipped if piece == first_piece else 0
+            for chunk in inputs.read(piece):
+                row += len(chunk)
+                if row > start:
+                    rest = chunk if row - len(chunk) >= start else chunk.take(np.arange(start - row, 0) + len(chunk))
+                    yield _Converted(piece, row, rest.digests(self._key), output.convert(rest))
 
         def close_segment() -> tuple[Segment, Ledger, list[Any]]:
             return Segment(*position, list(records.items())), np.concatenate(ledgers), rows
@@ -194,8 +196,8 @@ class _Run:
         records: Counter[int] = Counter()
         ledgers, rows, size = [], [], 0
         with closing(converted), inputs.progress("copy", self._progress) as advance:
-            for piece, number, digests, chunk in converted:
-                position, ledger = (piece, number), self._decide(digests)
+            for piece, end, digests, chunk in converted:
+                position, ledger = (piece, end), self._decide(digests)
                 self.fates += np.bincount(ledger["fate"], minlength=3)
                 kept = np.flatnonzero(ledger["fate"] == KEPT)
                 records[inputs.file_of_piece[piece]] += len(digests)

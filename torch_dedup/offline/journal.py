@@ -31,7 +31,7 @@ _LEDGER_BLOCK = 1 << 17
 
 class Segment(NamedTuple):
     piece: int  # Reading goes on in this piece,
-    chunks: int  # after this many of its chunks.
+    row: int  # at this row.
     records: list[tuple[int, int]]  # File numbers, and how many records each gave.
     size: int = 0
     footer: str = ""

@@ -11,14 +11,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from torch_dedup.errors import SourceError
 from torch_dedup.sources.base import Part, Shard, Source
 from torch_dedup.sources.chunks import Chunk
 from torch_dedup.sources.formats import READERS
-from torch_dedup.sources.formats.base import DataFile, ReadOptions
-from torch_dedup.sources.formats.listing import list_files, look_again
+from torch_dedup.sources.formats.base import FILES_MIXED, DataFile, ReadOptions
+from torch_dedup.sources.formats.listing import list_again, list_files, look_again
 from torch_dedup.sources.formats.read_ahead import ReadAhead
 
 PathLike = str | os.PathLike[str]
@@ -95,7 +96,8 @@ class FileSource(Source):
 
     def pieces(self) -> list[tuple[DataFile, int]]:
         """Every file as it is now, once for each piece of it, in order."""
-        files = _for_each(self._look_again, self.files)
+        listed = list_again(self.files, self.options.storage_options)
+        files = _for_each(lambda file: listed.get(file) or self._look_again(file), self.files)
         counts = {file: self._pieces[file] if file in self._pieces else self._count_pieces(file) for file in files}
         self.files, self._pieces = files, counts
         return [(file, piece) for file, count in counts.items() for piece in range(count)]
@@ -108,9 +110,7 @@ class FileSource(Source):
 
     def parts(self, shard: Shard) -> list[Part]:
         pieces = self.pieces()
-        order = np.arange(len(pieces))
-        if shard.shuffle:
-            order = _generator(shard, "").permutation(order)
+        order = self._shuffle_pieces(shard) if shard.shuffle else np.arange(len(pieces))
         mine = order[shard.rank :: shard.ranks][shard.worker :: shard.workers].tolist()
         reader = ReadAhead(lambda index: self._read_part(*pieces[index], shard), mine)
         options = self.options.describe()
@@ -120,6 +120,11 @@ class FileSource(Source):
             version = xxh3_64_hexdigest(f"{file[1:]!a} {options}".encode())
             parts.append(Part(partial(reader.read, position), f"{file.path}#{piece}", version))
         return parts
+
+    def _shuffle_pieces(self, shard: Shard) -> NDArray[np.intp]:
+        generator, counts = _generator(shard, ""), list(self._pieces.values())
+        rounds = np.repeat(generator.permutation(len(counts)) // FILES_MIXED, counts)
+        return np.lexsort((generator.permutation(len(rounds)), rounds))
 
     def _read_part(self, file: DataFile, piece: int, shard: Shard) -> Iterator[Chunk]:
         chunks = self.read_piece(file, piece)

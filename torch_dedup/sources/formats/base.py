@@ -16,6 +16,7 @@ from torch_dedup.sources.chunks import ArrowChunk
 
 CHUNK_BYTES = 2 << 20
 PIECE_BYTES = 16 << 20
+FILES_MIXED = 16  # A shuffle mixes the pieces of this many files at a time, whose footers stay in memory.
 
 
 class DataFile(NamedTuple):

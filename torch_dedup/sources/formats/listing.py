@@ -4,7 +4,9 @@ import glob
 import os
 import re
 import stat
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
@@ -28,6 +30,7 @@ _NOT_DATA = re.compile(
     rf"|.*{re.escape(REFERENCES_SUFFIX)}",
     re.IGNORECASE,
 )
+_MANY_FILES = 16
 _URL = re.compile(r"[a-z][a-z0-9+.-]+(://|::)", re.IGNORECASE)
 
 _Found = tuple[str, int, str, str]  # Path, size, stamp, and the path's part below what the user named.
@@ -94,6 +97,26 @@ def look_again(file: DataFile, storage_options: Mapping[str, Any]) -> DataFile:
         filesystem.invalidate_cache(path)
         size, stamp = _describe_remote(filesystem.info(path))
     return file._replace(size=size, stamp=stamp)
+
+
+def list_again(files: list[DataFile], storage_options: Mapping[str, Any]) -> dict[DataFile, DataFile]:
+    """`look_again` for those files that share a remote folder with many: one request lists a thousand."""
+    folders = defaultdict(list)
+    for file in files:
+        if not file.is_local and "::" not in file.path and not file.path.startswith("http"):
+            folders[file.path.rpartition("/")[0]].append(file)
+    fresh = {}
+    for url, members in folders.items():
+        if len(members) >= _MANY_FILES:
+            filesystem, folder = locate(url, storage_options)
+            filesystem.invalidate_cache(folder)
+            with suppress(OSError):  # Reading may be allowed where listing is not.
+                entries = {entry["name"].rpartition("/")[2]: entry for entry in filesystem.ls(folder, detail=True)}
+                for file in members:
+                    if entry := entries.get(file.path.rpartition("/")[2]):
+                        size, stamp = _describe_remote(entry)
+                        fresh[file] = file._replace(size=size, stamp=stamp)
+    return fresh
 
 
 def _is_data(relative_path: str) -> bool:

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 
 from torch_dedup.sources.formats.base import (
     CHUNK_BYTES,
+    FILES_MIXED,
     DataFile,
     FileChunk,
     ReadOptions,
@@ -21,7 +22,7 @@ _SAMPLE_ROWS = 16
 _MAX_CHUNK_ROWS = 1 << 16
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=FILES_MIXED)
 def _footer_slot(file: DataFile) -> list[pq.FileMetaData]:
     """Holds a recent file's footer, which would otherwise be parsed again for each row group."""
     return []
