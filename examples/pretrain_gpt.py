@@ -1,0 +1,116 @@
+"""Pretrain a small GPT from Parquet: deduplicate documents, tokenize those that are kept, and pack them in blocks.
+
+    pip install tokenizers
+    python examples/pretrain_gpt.py ['data/*.parquet']
+
+The files need a "text" column. Without any, it trains on a part of Python's reference manual. Run it again to resume
+from run/pretrain_gpt, also in the middle of a document.
+"""
+
+import os
+import sys
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from tokenizers import Tokenizer
+from torch import nn
+
+from torch_dedup import Blocks, DedupDataLoader, DedupIterableDataset
+
+FOLDER = Path("run/pretrain_gpt")
+SEQ_LEN, BATCH_SIZE, WIDTH, HEADS = 64, 4, 32, 2
+END_OF_TEXT = 50256  # The last of GPT-2's tokens.
+
+
+class GPT(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens, self.positions = nn.Embedding(END_OF_TEXT + 1, WIDTH), nn.Embedding(SEQ_LEN, WIDTH)
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(WIDTH, HEADS, 4 * WIDTH, 0.0, "gelu", batch_first=True, norm_first=True)
+            for _ in range(2)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, END_OF_TEXT + 1))
+
+    def forward(self, input_ids: torch.Tensor, position_ids: torch.Tensor, document_ids: torch.Tensor) -> torch.Tensor:
+        # A token sees only itself and earlier tokens of its own document.
+        visible = (document_ids[:, :, None] == document_ids[:, None, :]).tril()
+        hidden = self.tokens(input_ids) + self.positions(position_ids)
+        for layer in self.layers:
+            hidden = layer(hidden, src_mask=~visible.repeat_interleave(HEADS, dim=0))
+        return self.head(hidden)
+
+
+def tokenize(tokenizer: Any, record: dict[str, str]) -> list[int]:
+    return [*tokenizer.encode(record["text"]).ids, END_OF_TEXT]
+
+
+def make_loader(files: str | Path) -> DedupDataLoader:
+    tokenizer = Tokenizer.from_pretrained("openai-community/gpt2")
+    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on. `transformers` may hold it at an earlier version.
+        tokenizer = tokenizer.compile()
+    dataset = DedupIterableDataset(
+        files, key="text", shuffle=True, transform=partial(tokenize, tokenizer), pack=Blocks(SEQ_LEN)
+    )
+    return DedupDataLoader(dataset, batch_size=BATCH_SIZE, num_workers=2, wal_dir=FOLDER / "dedup")
+
+
+def write_sample() -> Path:
+    """Some of these topics contain the others."""
+    names = ("compound", "for", "if", "try", "while", "with")
+    paragraphs = [paragraph for name in names for paragraph in topics[name].split("\n\n")]
+    pq.write_table(pa.table({"text": paragraphs}), FOLDER / "manual.parquet", row_group_size=100)
+    return FOLDER / "manual.parquet"
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    loader = make_loader(sys.argv[1] if len(sys.argv) > 1 else write_sample())
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = GPT().to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+
+    parts = {"model": model, "optimizer": optimizer, "data": loader}
+    progress = {"step": 0, "tokens": 0, "finished": False}
+    if (FOLDER / "last.pt").exists():
+        state = torch.load(FOLDER / "last.pt", map_location="cpu")
+        for name, part in parts.items():
+            part.load_state_dict(state[name])
+        progress = state["progress"]
+        print(f"Resuming at step {progress['step']}.")
+    if progress["finished"]:
+        print(f"Nothing is left to train on. Delete {FOLDER} to start again.")
+        return
+
+    def save() -> None:
+        torch.save({"progress": progress} | {name: part.state_dict() for name, part in parts.items()}, FOLDER / "next")
+        os.replace(FOLDER / "next", FOLDER / "last.pt")
+
+    for batch in loader:
+        batch = {name: column.to(device) for name, column in batch.items()}
+        logits = model(batch["input_ids"], batch["position_ids"], batch["document_ids"])
+        # Labels are -100 on padding and where a document begins, so no token is predicted from another document.
+        targets = batch["labels"].roll(-1, dims=1).flatten()
+        loss = nn.functional.cross_entropy(logits.flatten(0, 1), targets, reduction="sum") / (BATCH_SIZE * SEQ_LEN)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        loader.commit()
+        progress["step"] += 1
+        progress["tokens"] += int((batch["document_ids"] >= 0).sum())
+        if progress["step"] % 5 == 0:
+            print(f"Step {progress['step']}: loss {loss.item():.4f}")
+            save()
+    progress["finished"] = True
+    save()
+    print(f"Trained on {progress['tokens']} tokens, from {loader.stats.unique} of {loader.stats.records} documents.")
+
+
+if __name__ == "__main__":
+    main()
