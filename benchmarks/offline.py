@@ -1,8 +1,8 @@
 """`scan` and `copy` beside DuckDB, Polars and datatrove, each in a process of its own on all cores.
 
 Times are wall times from the start of the process, and memory is its peak resident size. The bars are set
-for 10M short and 1M long rows, which is `--scale 10` and takes a quarter of an hour. datatrove runs in the
-interpreter that DATATROVE_PYTHON names, or in this one.
+for 10M short and 1M long rows, which is `--scale 10` and takes some minutes and 5 GB of disk. datatrove
+gets a tenth of the rows, which favours it. It runs in the Python that DATATROVE_PYTHON names, or this one.
 """
 
 import os
@@ -11,6 +11,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +26,7 @@ from benchmarks.report import Row, main
 
 FULL_SCALE = 10
 FILES = 4
+FORMATS = {"parquet": "Parquet", "jsonl": "JSONL"}
 SHAPES = {"short": (1_000_000, 80), "long": (100_000, 2048)}  # Rows at scale 1, and bytes of text in each.
 
 # Each job gets the folder, the format and the output's path, and sets `unique`.
@@ -67,8 +71,8 @@ from datatrove.executor import LocalPipelineExecutor
 from datatrove.pipeline import readers, writers
 from datatrove.pipeline.dedup import exact_dedup as exact
 
-def text(document) -> str:
-    return document.text
+def text(document) -> bytes:
+    return document.text.encode()
 
 config = exact.ExactDedupConfig(content_getter=text)
 reader = (readers.ParquetReader if format == "parquet" else readers.JsonlReader)(folder)
@@ -107,7 +111,7 @@ def write_data(folder: Path, rows: int, width: int) -> int:
     distinct = rows * 4 // 5
     texts = random.permutation(np.concatenate([np.arange(distinct), random.integers(0, distinct, rows - distinct)]))
     windows = np.lib.stride_tricks.sliding_window_view(prose, width)
-    for format in "parquet", "jsonl":
+    for format in FORMATS:
         (folder / format).mkdir()
     schema = pa.schema({"id": pa.int64(), "text": pa.string()})
     group_rows = min(1 << 17, (64 << 20) // width)
@@ -120,7 +124,7 @@ def write_data(folder: Path, rows: int, width: int) -> int:
                 data = windows[texts[group] * 2_654_435_761 % len(windows)]
                 data[:, -9:] = texts[group, None] // 10 ** np.arange(9) % 10 + ord("0")
                 text = pa.Array.from_buffers(pa.binary(width), len(group), [None, pa.py_buffer(data)])
-                table = pa.table([group, text.cast(pa.binary()).cast(pa.string())], schema=schema)
+                table = pa.table([group + 1, text.cast(pa.binary()).cast(pa.string())], schema=schema)
                 parquet.write_table(table)
                 pl.from_arrow(table).write_ndjson(jsonl)
     return distinct
@@ -144,48 +148,50 @@ def measure(job: str, folder: Path, format: str, distinct: int, python: str = sy
     return Cost(seconds, kilobytes / 1000)
 
 
+@contextmanager
+def dataset(rows: int, width: int) -> Iterator[tuple[Path, int]]:
+    with tempfile.TemporaryDirectory() as scratch:
+        yield Path(scratch), write_data(Path(scratch), rows, width)
+
+
+def beside_engines(shape: str, count: int, width: int) -> Iterator[Row]:
+    with dataset(count, width) as (folder, distinct):
+        for (format, label), (name, jobs) in product(FORMATS.items(), {"scan": SCAN, "copy": COPY}.items()):
+            peers = {peer: measure(job, folder, format, distinct) for peer, job in jobs.items()}
+            ours, best = peers.pop("ours"), min(peers.values())
+            speed, memory = best.seconds / ours.seconds, ours.megabytes / best.megabytes
+            yield Row(
+                f"`{name}`, {count:,} {shape} rows of {label}",
+                str(ours),
+                "; ".join(f"{peer} {cost}" for peer, cost in peers.items()),
+                f"{speed:.2f}x the faster, {memory:.2f} of its memory",
+                "1x, 0.25",
+                speed >= 1 and memory <= 0.25,
+            )
+
+
+def beside_datatrove(python: str, shape: str, count: int, width: int) -> Iterator[Row]:
+    with dataset(count, width) as (folder, distinct):
+        for format, label in FORMATS.items():
+            ours = measure(COPY["ours"], folder, format, distinct).seconds
+            theirs = measure(DATATROVE, folder, format, distinct, python).seconds
+            work, speed = f"`copy`, {count:,} {shape} rows of {label}", theirs / ours
+            yield Row(work, f"{ours:.1f} s", f"datatrove {theirs:.1f} s", f"{speed:.1f}x", "2x", speed >= 2)
+
+
 def run(scale: float) -> list[Row]:
-    datatrove = os.environ.get("DATATROVE_PYTHON", sys.executable)
-    has_datatrove = not subprocess.run([datatrove, "-c", "import datatrove"], capture_output=True).returncode
-    rows = []
-
-    def add(work: str, ours: Cost, peers: str, result: str, bar: str, met: bool) -> None:
-        # Below full size, starting Python is much of the time and most of the memory.
-        rows.append(Row(work, str(ours), peers, result, *((bar, met) if scale >= FULL_SCALE else ())))
-
-    with tempfile.TemporaryDirectory() as scratch:  # Compiles the kernels, which happens once per install.
-        distinct = write_data(Path(scratch), 1000, 80)
-        for format in "parquet", "jsonl":
-            for jobs in SCAN, COPY:
-                measure(jobs["ours"], Path(scratch), format, distinct)
-    for shape, (count, width) in SHAPES.items():
-        count = int(count * scale)
-        with tempfile.TemporaryDirectory() as scratch:
-            folder = Path(scratch)
-            distinct = write_data(folder, count, width)
-            for format, label in ("parquet", "Parquet"), ("jsonl", "JSONL"):
-                data = f"{count:,} {shape} rows of {label}"
-                for name, jobs in ("scan", SCAN), ("copy", COPY):
-                    peers = {peer: measure(job, folder, format, distinct) for peer, job in jobs.items()}
-                    ours, best = peers.pop("ours"), min(peers.values())
-                    speed, memory = best.seconds / ours.seconds, ours.megabytes / best.megabytes
-                    listed = "; ".join(f"{peer} {cost}" for peer, cost in peers.items())
-                    result = f"{speed:.2f}x the faster, {memory:.2f} of its memory"
-                    add(f"`{name}`, {data}", ours, listed, result, "1x, 0.25", speed >= 1 and memory <= 0.25)
-                if has_datatrove:
-                    seconds = measure(DATATROVE, folder, format, distinct, datatrove).seconds
-                    speed = seconds / ours.seconds
-                    add(
-                        f"`copy`, {data}",
-                        ours,
-                        f"datatrove {seconds:.1f} s",
-                        f"{speed:.1f}x",
-                        "2x",
-                        speed >= 2,
-                    )
-    if not has_datatrove:
-        rows.append(Row("`copy` beside datatrove", "", "not run: set DATATROVE_PYTHON to a Python that has it"))
-    return rows
+    with dataset(20_000, 80) as (folder, distinct):  # Compiles the kernels, which happens once per install.
+        for format, jobs in product(FORMATS, (SCAN, COPY)):
+            measure(jobs["ours"], folder, format, distinct)
+    sizes = [(shape, int(count * scale), width) for shape, (count, width) in SHAPES.items()]
+    rows = [row for size in sizes for row in beside_engines(*size)]
+    python = os.environ.get("DATATROVE_PYTHON", sys.executable)
+    if subprocess.run([python, "-c", "import datatrove"], capture_output=True).returncode:
+        rows.append(Row("`copy` beside datatrove", "", "not run: set DATATROVE_PYTHON to a Python with it"))
+    else:
+        rows += [row for shape, count, width in sizes for row in beside_datatrove(python, shape, count // 10, width)]
+    # Below full size, starting Python is much of the time and most of the memory.
+    return rows if scale >= FULL_SCALE else [row._replace(bar="", met=None) for row in rows]
 
 
 if __name__ == "__main__":
