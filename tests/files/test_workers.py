@@ -156,6 +156,17 @@ def test_two_scans_that_each_start_before_the_other_has_written_meet(place, cata
     assert len(list(duplicates(sources[0].path / "x", catalog=catalog))) == 2
 
 
+def test_a_killed_scan_keeps_what_it_had_read(place, tmp_path):
+    source = place().put({f"{size}{twin}": noise(size) for size in range(1, 11) for twin in "ab"})
+    killer = (
+        "from torch_dedup.files import comparison\ncomparison._SAVE_SECONDS, comparison._TASK_ROWS = -1, 2\n"
+        + KILLER.format(n=9)
+    )
+    assert finish(start("scan", source.url, "--catalog", tmp_path / "c", before=killer))[0] == -signal.SIGKILL
+    report = scan(source.url, catalog=tmp_path / "c")
+    assert (report.duplicates, report.bytes_read) == (10, 2 * sum(range(6, 11)))
+
+
 def test_a_scan_takes_over_what_another_has_read_meanwhile(place, catalog, monkeypatch):
     source, load = place().put({"a": b"same", "b": b"same"}), Inventory.load
 

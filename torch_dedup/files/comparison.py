@@ -38,7 +38,6 @@ class Comparison:
     def __init__(self, inventory: Inventory) -> None:
         self._inventory, self._db, self._stores = inventory, inventory.db, inventory.stores
         self._proof = proof(inventory.trust_crc64)
-        self._unsaved: list[int] = []
         self._saved_at = time.monotonic()
 
     def run(self) -> None:
@@ -51,6 +50,7 @@ class Comparison:
         self._db.executescript(f"""
             DROP TABLE IF EXISTS suspects;
             CREATE TABLE suspects (id INTEGER PRIMARY KEY);
+            CREATE TABLE IF NOT EXISTS recent (id INTEGER PRIMARY KEY);
             INSERT INTO suspects SELECT rowid FROM work WHERE size IN (
                 SELECT size FROM work GROUP BY size HAVING count(*) > 1 AND count({self._proof}) < count(*)
             )
@@ -211,11 +211,12 @@ class Comparison:
             WHERE work.rowid = CAST(key AS INTEGER)""",
             [json.dumps(learnt)],
         )
-        self._unsaved += learnt
+        self._db.execute("REPLACE INTO recent SELECT value FROM json_each(?)", [json.dumps(list(learnt))])
         learnt.clear()
         if save:
-            self._inventory.save(f"rowid IN ({','.join(map(str, self._unsaved))})")
-            self._unsaved, self._saved_at = [], time.monotonic()
+            self._inventory.save("rowid IN recent")
+            self._db.execute("DELETE FROM recent")
+            self._saved_at = time.monotonic()
 
 
 def _each(learn: Callable[[Entry], None]) -> Step:
