@@ -86,7 +86,6 @@ def train(folder: str, kill_at: int | None = None) -> tuple[LineModel, Stats]:
 def main() -> None:
     print(f"1. Training on the lines of {len(FILES)} files of Python's standard library, with 2 workers.", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = folder  # Or torch leaves an empty folder behind.
         if subprocess.run([sys.executable, __file__, folder]).returncode != -signal.SIGKILL:
             sys.exit("The first run was to end by SIGKILL, and did not.")
         print("2. Running the same code again.", flush=True)
