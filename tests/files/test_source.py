@@ -39,6 +39,12 @@ def test_lanes_share_the_files_out_whatever_their_number_of_workers(place, shuff
     assert len(set(map(tuple, orders))) == (3 if shuffle else 1)
 
 
+def test_other_scans_files_cause_no_download(place, wire):
+    buckets = [place("s3").put({"a": b"same"}) for _ in range(2)]
+    assert [len(DistinctFiles(bucket.url)) for bucket in buckets] == [1, 1]
+    assert [wire.paths("GET", bucket) for bucket in buckets] == [[], []]
+
+
 def test_a_path_is_relative_to_its_own_source(place):
     folder = place().put({"a/x/1": b"1", "a-b/2": b"2", "a0": b"3"})
     assert paths(DistinctFiles([folder.path / name for name in ("a", "a-b", "a0")])) == ["2", "x/1", "a0"]

@@ -5,7 +5,7 @@ import marshal
 import time
 from collections.abc import Iterable, Sequence
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import xxhash
 
@@ -19,6 +19,8 @@ from torch_dedup.files.stores import Stores
 # The columns that `entry_of` takes.
 ENTRY = ", ".join(("location", "size", "version", *KINDS))
 _SAVE_ROWS = 20_000
+# Which of the files that other scans have put in the catalog are compared with ours.
+Peers = Literal["none", "local", "all"]
 
 
 def entry_of(row: Sequence[Any]) -> Entry:
@@ -108,7 +110,7 @@ class Inventory:
         self.db.execute("DELETE FROM batches")
         self.db.execute("COMMIT")
 
-    def load(self, *, remote_peers: bool) -> None:
+    def load(self, *, peers: Peers) -> None:
         self.catalog.attach(self.db)
         kinds = ", ".join(KINDS)
         self.db.execute("DELETE FROM work")
@@ -120,7 +122,9 @@ class Inventory:
             WHERE l.location NOT IN failed""",
             [_now()],
         )
-        ends = [b"", *(end for span in self._spans for end in span), b"\xff" if remote_peers else b"s3://"]
+        if peers == "none":
+            return
+        ends = [b"", *(end for span in self._spans for end in span), b"\xff" if peers == "all" else b"s3://"]
         gaps = [(start, min(end, ends[-1])) for start, end in zip(ends[::2], ends[1::2], strict=True)]
         self.db.execute(
             f"""INSERT INTO work

@@ -14,7 +14,7 @@ from torch_dedup.files.inventory import ENTRY, Inventory, entry_of
 from torch_dedup.files.locations import Location, check_writable, inside, is_remote, normalized
 from torch_dedup.files.manifest import FOLDER, Line, Manifest, copy_of, reference
 from torch_dedup.files.report import Problems, database_errors, rows
-from torch_dedup.files.scanning import survey
+from torch_dedup.files.scanning import peers_for, survey
 from torch_dedup.files.signatures import KINDS, algorithm_named
 from torch_dedup.files.stores import Stores
 from torch_dedup.files.stores.base import Taken
@@ -55,7 +55,7 @@ def migrate(
         manifest = Manifest(inventory.db, stores, destination, algorithm)
         manifest.refresh()
         inventory.list_sources()
-        survey(inventory, named_catalog=catalog is not None)
+        survey(inventory, peers_for([source], catalog))
         inventory.db.execute("DETACH catalog")
         job = _Job(inventory, manifest, algorithm, dry_run)
         job.run()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from torch_dedup.files.catalogs import open_catalog
 from torch_dedup.files.comparison import Comparison
 from torch_dedup.files.entry import decode
-from torch_dedup.files.inventory import Inventory
+from torch_dedup.files.inventory import Inventory, Peers
 from torch_dedup.files.locations import Location, is_remote, outermost
 from torch_dedup.files.report import Problems, database_errors
 from torch_dedup.files.stores import Stores
@@ -60,7 +60,7 @@ def scan(
         inventory.list_sources()
         totals = inventory.recall()
         if totals is None:
-            survey(inventory, named_catalog=catalog is not None)
+            survey(inventory, peers_for(roots, catalog))
             totals = inventory.totals()
             inventory.remember(totals)
         inventory.db.execute("DETACH catalog")
@@ -68,15 +68,18 @@ def scan(
     return Scan(*totals, inventory.stores.bytes_read, inventory.skipped)
 
 
-def survey(inventory: Inventory, *, named_catalog: bool) -> None:
+def peers_for(roots: list[str], catalog: Location | None) -> Peers:
+    # With the default catalog, a scan of local folders has no reason to reach for S3.
+    return "all" if catalog is not None or any(map(is_remote, roots)) else "local"
+
+
+def survey(inventory: Inventory, peers: Peers) -> None:
     """Compares the listed files, so that equal ones, and only those, share a size and a `file_hash`."""
     inventory.unpack()
-    # With the default catalog, a scan of local folders has no reason to reach for S3.
-    remote_peers = named_catalog or any(map(is_remote, inventory.roots))
     # A worker that has written looks again. Of two that run at once, at least one then sees the other's files.
     for _ in range(_ROUNDS):
         saved = inventory.saved
-        inventory.load(remote_peers=remote_peers)
+        inventory.load(peers=peers)
         Comparison(inventory).run()
         inventory.save_all()
         if inventory.saved == saved or not inventory.catalog.may_have_changed(inventory.db):

@@ -45,7 +45,7 @@ class DistinctFiles(Source):
         with database_errors(), closing(open_catalog(catalog)) as opened:
             inventory = Inventory(self._roots, Stores(read_links=True), opened, trust_crc64=trust_crc64)
             inventory.list_sources()
-            survey(inventory, named_catalog=catalog is not None)
+            survey(inventory, "none")
             skip_links(inventory)
             if inventory.skipped and not skip_unreadable:
                 first = "; ".join(f"{location} {reason}" for location, reason in islice(inventory.skipped, 3))
