@@ -73,6 +73,17 @@ def test_scan_prints_one_json_object_and_draws(run, tmp_path):
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_scan_counts_what_a_run_has_trained_on(run):
+    from torch_dedup import DedupDataLoader, DedupIterableDataset
+
+    loader = DedupDataLoader(DedupIterableDataset("data", key="text"), batch_size=1, wal_dir="run/dedup")
+    next(iter(loader))
+    loader.commit()
+    loader.state_dict()
+    assert json.loads(run("scan", "data", "--key", "text", "--exclude", "run/dedup", "--json"))["excluded"] == 3
+    assert "cannot be compared" in run("scan", "data", "--exclude", "run/dedup", status=2)
+
+
 def test_copy_says_what_it_wrote(run):
     assert run("copy", "data", "o.parquet", "--key", "text", "--exclude", "test.txt").splitlines() == [
         "records     6",

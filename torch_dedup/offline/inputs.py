@@ -50,10 +50,10 @@ class Inputs:
         return found
 
     def _load(self, exclude: Any, key: Key) -> DigestSet:
-        from torch_dedup.sources.exclusion import load_exclusion
+        from torch_dedup.sources.exclusion import Exclusion
         from torch_dedup.sources.kinds import check_comparable
 
-        exclusion = load_exclusion(exclude, key)
+        exclusion = Exclusion(exclude, key, renamed=True)
         if exclusion.kinds and (chunk := self.first_chunk()):
             chunk.digests(key)  # A missing column is reported with its file.
             check_comparable(chunk, key, exclusion.kinds)
