@@ -2,6 +2,7 @@ import itertools
 import os
 import re
 import signal
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -100,6 +101,9 @@ def uneven_layouts():
     ranks = everyone([batch.tolist() for batch in loader])
     assert ranks[0] == ranks[1] and flat(ranks[1:]) == list(range(101))
 
+    loader = DedupDataLoader(DedupIterableDataset(records, exclude=partial(lane_share, range(20))), batch_size=9)
+    assert set(flat(everyone([batch.tolist() for batch in loader]))) == set(range(20, 101))
+
     endless = partial(itertools.cycle, [0, 1]) if rank == 0 else partial(itertools.count, 10**6 * rank)
     batches = itertools.islice(DedupDataLoader(DedupIterableDataset(endless), batch_size=4), 30)
     trained = flat(everyone([batch.tolist() for batch in batches]))
@@ -132,7 +136,10 @@ def refusals():
         iter(DedupDataLoader(dataset, batch_size=2 + rank))
     with pytest.raises(KeyError if rank == 1 else PeerError, match="the shard is gone"):
         list(DedupDataLoader(DedupIterableDataset(partial(broken_source, rank)), batch_size=2))
-    loader = DedupDataLoader(dataset, batch_size=2, rank_timeout=3)
+    with pytest.raises(KeyError if rank == 1 else PeerError, match="the shard is gone"):
+        iter(DedupDataLoader(DedupIterableDataset([1], exclude=partial(broken_source, rank))))
+    slow = DedupIterableDataset(range(100), exclude=lambda: time.sleep(4 * rank) or [])
+    loader = DedupDataLoader(slow, batch_size=2, rank_timeout=3)
     dist.barrier()
     assert len(list(loader)) == 25
     assert bool(loader.state_dict()) == (rank == 0)

@@ -29,8 +29,9 @@ def spread(values):
 class Job:
     """`streams[rank][worker]` lists a lane's records, which are small integers."""
 
-    def __init__(self, streams, rules, rng, state=None, weight=None):
+    def __init__(self, streams, rules, rng, state=None, weight=None, key=int):
         self.streams, self.rules, self.rng, self.weight = streams, rules, rng, weight
+        self.key = key
         self.ledger = Ledger(None, rules.key, logged=True)
         if state is not None:
             self.ledger.load(state, ())
@@ -57,12 +58,12 @@ class Job:
         rank, worker, _ = key
         stream = self.streams[rank][worker]
         if isinstance(question, Weigh):
-            answer = Weights(np.array([self.weight(stream[position]) for position in question.positions]))
+            answer = Weights(np.array([(self.weight(stream[at]), stream[at]) for at in question.positions]))
         else:
             start = self.offered[rank, worker]
             records = stream[start : start + self.rng.choice([1, 3, 10, 100])]
             self.offered[rank, worker] += len(records)
-            answer = Offer(spread(records), last=not records)
+            answer = Offer(spread([self.key(record) for record in records]), last=not records)
         self.arbiter.hear(0, rank, worker, answer)
 
     def _take_mail(self):

@@ -128,8 +128,8 @@ def test_scope_run_refuses_to_go_on_after_workers_were_abandoned_with_records():
 def test_a_source_that_reuses_one_buffer_is_refused():
     def reusing():
         buffer = np.zeros(1)
-        for index in range(10):
-            buffer[0] = index
+        for index in range(100):
+            buffer[0] = max(index, 20)
             yield {"x": buffer}
 
     with pytest.raises(SourceError, match="must yield a copy"):

@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import ChainDataset, IterableDataset, get_worker_info
 
 from tests.probe import lane_share, with_duplicates
-from torch_dedup import DedupDataLoader, DedupIterableDataset, Stats
+from torch_dedup import DedupDataLoader, DedupIterableDataset, Stats, forking
 from torch_dedup.errors import LogError, SetupError
 
 RECORDS = with_duplicates(100)
@@ -312,3 +312,39 @@ def test_a_dropped_loader_leaves_no_thread_worker_or_descriptor():
         train(make(num_workers=2, persistent_workers=persistent), 2)
     after = held()
     assert after[:2] <= before[:2] and after[2] <= before[2] + 4
+
+
+def test_an_iterator_that_has_failed_does_not_pretend_that_the_pass_ended():
+    iterator = iter(make(ALL, dataset={"transform": fail_on_77}))
+    with pytest.raises(ZeroDivisionError):
+        list(iterator)
+    with pytest.raises(SetupError, match="has failed"):
+        next(iterator)
+
+
+def test_stats_after_a_load_are_those_of_the_state():
+    loader = make()
+    train(loader, 3)
+    assert resumed(saved(loader)).stats == loader.stats
+    train(loader)
+    assert resumed(saved(loader)).stats[:3] == (150, 100, 50)
+
+
+def test_a_loader_that_never_commits_does_not_hold_every_pass():
+    loader = make(range(1200), None)
+    for _ in range(5):
+        assert len(list(loader)) == 1200
+    assert loader._controls.session._hub.with_ledger(lambda ledger: len(set(map(id, ledger._ahead)))) < 2 * 1200 + 10
+    loader.commit()
+    assert len(list(resumed(saved(loader), range(1200), None))) == 1200
+
+
+def test_a_state_can_be_saved_from_a_signal_handler_during_a_fork():
+    loader = make()
+    train(loader, 2)
+    forking._acquire()
+    try:
+        state = saved(loader)
+    finally:
+        forking._release()
+    assert len(flat(train(resumed(state)))) == 100 - 16

@@ -3,6 +3,9 @@
 import random
 from collections import Counter
 
+import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -128,9 +131,11 @@ def test_an_earlier_run_can_be_excluded_under_a_key_of_the_same_form(what, tmp_p
     torch.save({"data": first.state_dict()}, tmp_path / "model.pt")
     exclude = tmp_path / ("model.pt" if what == "checkpoint" else "log")
     source = [{"b": record, "c": 0} for record in RECORDS]
-    assert sorted(trained + [row["b"] for row in DedupIterableDataset(source, key="b", exclude=exclude)]) == ALL
-    with pytest.raises(SetupError, match="exclude_key="):
-        list(DedupIterableDataset(source, key=["b", "c"], exclude=exclude))
+    assert sorted(trained + [row["b"] for row in DedupIterableDataset(source, exclude=exclude, exclude_key="b")]) == ALL
+    assert len(list(DedupIterableDataset(first.dataset.source, key="a", exclude=exclude))) == 92
+    for options in ({"key": "b"}, {"exclude_key": ["b", "c"]}):
+        with pytest.raises(SetupError, match="exclude_key="):
+            list(DedupIterableDataset(source, exclude=exclude, **options))
 
 
 @pytest.mark.parametrize(
@@ -140,6 +145,8 @@ def test_an_earlier_run_can_be_excluded_under_a_key_of_the_same_form(what, tmp_p
         ({"exclude": [{"id": 7}]}, SetupError),
         ({"exclude": ["x"]}, SetupError),
         ({"key": ["id", "text"], "exclude": [{"id": 7}]}, DigestError),
+        ({"key": "text", "exclude": [{"id": "7"}]}, DigestError),
+        ({"key": "text", "exclude": ["a.jsonl", "b.jsonl"]}, SetupError),
     ],
 )
 def test_an_excluded_set_that_could_match_nothing_raises(options, error):
@@ -210,3 +217,33 @@ def test_the_hook_takes_no_replayed_record_for_a_duplicate(workers):
     seen.clear()
     list(DedupIterableDataset(RECORDS, on_duplicate=lambda record, _: seen.append(record)))
     assert Counter(seen) == Counter(RECORDS) - Counter(ALL)
+
+
+@pytest.mark.parametrize(
+    "exclude", [{5, 6}, np.array([5, 6]), pa.array([5, 6]), pd.Series(ALL)[5:7], DedupIterableDataset([5, 6])]
+)
+def test_values_to_exclude_may_come_in_any_container(exclude):
+    dataset = DedupIterableDataset([{"id": record} for record in range(4, 8)], key="id", exclude=exclude)
+    assert list(dataset) == [{"id": 4}, {"id": 7}]
+
+
+def test_excluding_what_was_already_trained_on_counts_no_record_twice():
+    loader = make(ALL, 10)
+    train(loader, 3)
+    again = resumed(saved(loader), ALL, 10, {"exclude": ALL[:30]})
+    train(again)
+    assert again.stats[:4] == (100, 100, 0, 0)
+
+
+def test_a_new_shuffle_seed_turns_no_replay_into_a_duplicate():
+    loader, seen = make(ALL, dataset={"shuffle": True}), []
+    done = train(loader, 5)
+    options = {"shuffle": True, "seed": 1, "on_duplicate": lambda *pair: seen.append(pair)}
+    assert flat(done + train(resumed(saved(loader), ALL, dataset=options))) == ALL and not seen
+
+
+def test_a_half_trained_document_that_does_not_come_again_is_reported():
+    loader = make(ALL[:2], 1, {"pack": Blocks(4), "transform": lambda record: [record] * 6})
+    tokens(loader, 1)
+    with pytest.warns(match="their ends were left out"):
+        tokens(resumed(saved(loader), ALL[:2], 1, {"pack": Blocks(4), "transform": lambda record: [7] * 6}))

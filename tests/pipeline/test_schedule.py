@@ -144,3 +144,31 @@ def test_packed_batches_are_full_until_a_lane_ends_and_budgets_hold():
             assert sum(size < 64 for size in sizes) <= 4 + 2
         else:
             assert all((start, stop) == (0, weight(record)) for record, start, stop in flat(steps))
+
+
+@pytest.mark.parametrize("limit", [1, 2])
+def test_a_document_is_never_continued_by_another_with_the_same_key(limit):
+    for seed in range(200):
+        rng = random.Random(seed)
+        streams = random_streams(rng, rng.randint(1, 3))
+        rules = Rules(capacity=rng.choice([3, 7, 30]), packing="blocks", max_repeats=limit)
+        job = Job(streams, rules, rng, weight=lambda record: 1 + weight(record), key=lambda record: record // 5)
+        steps = job.run()
+        done = rng.randrange(len(steps) or 1)
+        assert Job(streams, rules, rng, job.state_after(done), job.weight, job.key).run() == steps[done:], seed
+        if not job.end.stats.repeated:
+            trained = units(steps, rules)
+            times = Counter({record: count for (record, token), count in trained.items() if token == 0})
+            whole = {(record, token): count for record, count in times.items() for token in range(job.weight(record))}
+            assert trained == whole, seed
+            keys = [[[record // 5 for record in lane] for lane in lanes] for lanes in streams]
+            assert Counter(record // 5 for record in times.elements()) == occurrences(keys, limit), seed
+
+
+def test_lanes_that_must_replay_more_after_a_change_of_topology_keep_their_turns():
+    rng, rules = random.Random(0), Rules(capacity=10)
+    first = Job([[list(range(40_000))]], rules, rng)
+    first.run()
+    lanes = [list(range(30_000)), list(range(30_000, 40_000))]
+    steps = Job([lanes], rules, rng, first.state_after(2000)).run()
+    assert [step[0][0] for step in steps[:4]] == [20_000, 30_000, 20_010, 30_010]

@@ -236,3 +236,57 @@ def test_a_checkpoint_from_before_the_callback_resumes_with_an_empty_set_and_say
     trainer.save_checkpoint(tmp_path / "old.ckpt")
     with pytest.warns(match="Resuming with an empty set"):
         assert fit(tmp_path, resume=tmp_path / "old.ckpt").trained() == [2] * SIZE
+
+
+@pytest.mark.filterwarnings("ignore:train_dataloader yielded None")
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_a_last_batch_of_none_still_ends_the_pass(tmp_path, accumulate):
+    def collate(batch):
+        return torch.tensor(batch) if len(batch) == 4 else None
+
+    data = DataLoader(DedupIterableDataset(range(SIZE)), batch_size=4, collate_fn=collate)
+    assert fit(tmp_path, loaders=data, accumulate_grad_batches=accumulate).trained() == [2] * 24 + [0, 0]
+
+
+class Transferring(Probe):
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        self.at("transfer")
+        return batch
+
+
+@pytest.mark.parametrize("calls", [1, 6, 7, 8, 14])
+def test_a_save_before_any_hook_has_seen_the_batch_gives_it_again(tmp_path, calls):
+    with pytest.raises(ZeroDivisionError):
+        fit(tmp_path, Transferring(SIZE, {"transfer": Fuse(calls, fail)}), callbacks=[OnExceptionCheckpoint(tmp_path)])
+    assert fit(tmp_path, resume=tmp_path / "on_exception.ckpt").trained() == [2] * SIZE
+
+
+def test_manual_gradients_of_batches_that_come_back_are_not_counted_twice(tmp_path):
+    model = Manual(False)
+    model.hooks = {"batch_start": Fuse(6, lambda: -1)}
+    assert fit(tmp_path, model).trained() == [1] * SIZE
+
+
+@pytest.mark.filterwarnings("error:.*empty set")
+def test_going_back_to_a_checkpoint_from_before_training_empties_the_live_set(tmp_path):
+    class SaveFirst(pl.Callback):
+        def on_fit_start(self, trainer, _):
+            if trainer.ckpt_path is None:
+                trainer.save_checkpoint(tmp_path / "first.ckpt")
+
+    model = fit(tmp_path, callbacks=[SaveFirst()], max_steps=3, max_epochs=1)
+    model.trainer.fit_loop.epoch_loop.max_steps = 7
+    model.trainer.fit(model, loader(), ckpt_path=tmp_path / "first.ckpt")
+    assert model.trained() == [1] * SIZE
+
+
+def test_a_look_at_the_trainers_loader_disturbs_nothing(tmp_path):
+    model = Probe(SIZE, {"batch_end": lambda model: next(iter(model.trainer.train_dataloader))})
+    assert fit(tmp_path, model).trained() == [2] * SIZE
+
+
+def test_resuming_a_finished_run_reports_its_last_pass(tmp_path):
+    saver = SaveEverywhere(tmp_path)
+    fit(tmp_path, callbacks=[saver])
+    callbacks = fit(tmp_path, resume=saver.paths[-1]).trainer.callbacks
+    assert next(each for each in callbacks if isinstance(each, DedupCallback)).stats[:2] == (len(RECORDS), SIZE)

@@ -72,6 +72,7 @@ class Tunable(Probe):
     lr = 1.0
 
 
+@pytest.mark.filterwarnings("error:.*(empty set|estimated_stepping)")
 def test_lr_find_consumes_nothing(tmp_path):
     model, runner, data = Tunable(SIZE), trainer(tmp_path), loader(workers=1)
     Tuner(runner).lr_find(model, data, num_training=10, update_attr=False, early_stop_threshold=None)
@@ -112,6 +113,11 @@ def test_a_dedup_loader_works_with_the_callback_and_is_refused_without(tmp_path)
         trainer(tmp_path, callbacks=[]).fit(Probe(SIZE), data)
     assert fit(tmp_path, loaders=data).trained() == [2] * SIZE
     assert data.stats.unique == SIZE
+    trainer(tmp_path).validate(ValidatingProbe(SIZE), data, verbose=False)
+    next(iter(data))
+    data.commit()
+    data.load_state_dict(data.state_dict())
+    assert sum(map(len, data)) == SIZE - 4
 
 
 class Buffering(DataLoader):

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import sys
+import traceback
 import warnings
 import weakref
 from importlib import import_module
@@ -50,6 +51,7 @@ class DedupCallback(_Callback):
         self._start_afresh()
 
     def _start_afresh(self) -> None:
+        self.stats = Stats()  # The current pass's counts, or the last one's totals, over all train loaders.
         self._trainer: Any = lambda: None
         self._tracker: Tracker | None = None
         self._sessions: list[Session] = []
@@ -66,10 +68,8 @@ class DedupCallback(_Callback):
         self.__dict__.update(state)
         self._start_afresh()
 
-    @property
-    def stats(self) -> Stats:
-        """The current pass's counts, or the last one's totals, summed over the train loaders."""
-        return Stats(*map(sum, zip(*(session.stats for session in self._sessions), strict=True)))
+    def _update_stats(self) -> None:
+        self.stats = Stats(*map(sum, zip(*(session.stats for session in self._sessions), strict=True)))
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if self._trainer() is not trainer:
@@ -98,6 +98,7 @@ class DedupCallback(_Callback):
             evaluation = EvaluationLoader(loader, launcher, Session(launcher.dataset.key, logged=False, **options))
             self._evaluation_loaders.add(evaluation)
             return evaluation
+        _warn_of_no_length(trainer)
         if tracker.iterated:
             tracker.loaders, tracker.iterated = [], False
         index = len(tracker.loaders)
@@ -122,6 +123,7 @@ class DedupCallback(_Callback):
                 f"{path or 'The checkpoint'} was saved without DedupCallback, so it does not say which records "
                 "were trained on. Resuming with an empty set: they may be trained on once more.",
             )
+            self.load_state_dict(_no_state())
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict
@@ -133,13 +135,19 @@ class DedupCallback(_Callback):
             loader.owed_pass = owed
 
     def _restore(self, index: int) -> None:
-        if self._saved is not None and index < len(self._saved["loaders"]):
+        if self._saved is None:
+            return
+        if index < len(self._saved["loaders"]):
             self._sessions[index].load_state_dict(self._saved["loaders"][index], self._search)
             self._track.owed[index] = self._saved["owed"][index]
+            self._update_stats()
+        else:
+            self._sessions[index].reset()
+            self._track.owed[index] = -1
 
     def state_dict(self) -> dict[str, Any]:
         if not self._sessions:
-            return self._saved or {}
+            return self._saved or _no_state()
         trainer, tracker = self._trainer(), self._track
         tracker.catch_up()
         embed = None if self.embed == "auto" else bool(self.embed)
@@ -150,15 +158,6 @@ class DedupCallback(_Callback):
         if self._tracker is not None:
             self._tracker.save(checkpoint)
 
-    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        # Only `estimated_stepping_batches` sets the loaders up this early.
-        if self._track.iterated and trainer.max_steps == -1 and trainer.num_training_batches == float("inf"):
-            _warn_once(
-                trainer,
-                "A deduplicated stream has no length, so trainer.estimated_stepping_batches is -1, which ruins a "
-                "learning-rate schedule. Set Trainer(max_steps=...); dataset.count() gives the number of records.",
-            )
-
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         tracker, saved = self._track, self._saved
         if not tracker.loaders:
@@ -166,14 +165,22 @@ class DedupCallback(_Callback):
                 "DedupCallback found no train loader whose dataset is a DedupIterableDataset. Use "
                 "DataLoader(DedupIterableDataset(source), ...), or remove the callback."
             )
-        if saved is not None and len(saved["loaders"]) != len(tracker.loaders):
+        if saved is not None and len(saved["loaders"]) not in (0, len(tracker.loaders)):
             raise SetupError(
                 f"The checkpoint has the state of {len(saved['loaders'])} dedup loaders, and this run has "
                 f"{len(tracker.loaders)}. Resume with the same train loaders, in the same order."
             )
+        self._follow(trainer)
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._saved is not None:  # A tuner callback has just run the loop, and restored a checkpoint.
+            self._follow(trainer)
+
+    def _follow(self, trainer: Any) -> None:
+        tracker = self._track
         if self._stale_fetcher:
             iter(trainer.fit_loop._data_fetcher)
-        tracker.begin(saved["cycled"] if saved else None)
+        tracker.begin(self._saved["cycled"] if self._saved else None)
         self._saved, self._stale_fetcher = None, False
         self._remove_hooks()
         # The hook fires before `global_step` moves, and also for a raw optimizer, which never moves it.
@@ -199,7 +206,8 @@ class DedupCallback(_Callback):
 
     def _report(self, trainer: Any, to_loggers: bool) -> None:
         # `pl_module.log` would cost a fast step more than all the rest.
-        stats = self._sessions[0].stats if len(self._sessions) == 1 else self.stats
+        self._update_stats()
+        stats = self.stats
         metrics = {"dedup/kept": stats.unique, "dedup/dropped": stats.records - stats.unique}
         trainer._logger_connector._progress_bar_metrics.update(metrics)
         if to_loggers:
@@ -242,6 +250,20 @@ class _Interceptor:
         if callback is not None and callback._trainer() is not None:
             loader = callback._stand_in(loader)
         return type(self._strategy).process_dataloader(self._strategy, loader)
+
+
+def _no_state() -> dict[str, Any]:
+    return {"loaders": [], "owed": [], "cycled": None}
+
+
+def _warn_of_no_length(trainer: Any) -> None:
+    asked = any(frame.f_code.co_name == "estimated_stepping_batches" for frame, _ in traceback.walk_stack(None))
+    if asked and trainer.max_steps == -1 and not isinstance(trainer.limit_train_batches, int):
+        _warn_once(
+            trainer,
+            "A deduplicated stream has no length, so trainer.estimated_stepping_batches is -1, which ruins a "
+            "learning-rate schedule. Set Trainer(max_steps=...); dataset.count() gives the number of records.",
+        )
 
 
 def _beside_checkpoints(trainer: Any) -> str | None:

@@ -1,11 +1,13 @@
 """The stand-ins that the Trainer iterates in place of the user's loaders."""
 
+import sys
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from torch_dedup.errors import DedupError, SetupError
+from torch_dedup.errors import SetupError
 from torch_dedup.pipeline.launcher import Launcher
 from torch_dedup.pipeline.loader import DedupDataLoader, raising
 from torch_dedup.pipeline.recognize import dedup_dataset_of, refuse_hidden_wrapper
@@ -39,37 +41,42 @@ class StandIn(DataLoader[Any]):
         self.__dict__.update({name: value for name, value in vars(original).items() if name not in hidden})
         self.original, self.launcher, self.session = original, launcher, session
         if isinstance(original, DedupDataLoader):
-            original._controls.session = session  # So that its `stats` are live.
+            original._controls.shown = session
 
-    def _open(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         try:
             self.launcher.refresh(self)
-            return self.session.batches(self.launcher)
-        except DedupError as error:
+            if sys._getframe(1).f_globals.get("__name__", "").endswith(".combined_loader"):
+                return self._batches()
+            # The user is looking at `trainer.train_dataloader`, which must not disturb the Trainer's iterator.
+            return self.session.unlogged_twin().batches(Launcher(self))
+        except Exception as error:
             return raising(error)
+
+    def _batches(self) -> Iterator[Any]:
+        raise NotImplementedError
 
 
 class EvaluationLoader(StandIn):
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+    def _batches(self) -> Iterator[Any]:
         if self.session.generation >= 0:
             self.session.commit()
             self.session.end_pass()
-        return self._open()
+        return self.session.batches(self.launcher)
 
 
 class TrainingLoader(StandIn):
     restarted: Callable[["TrainingLoader"], None]
     owed_pass = -1  # A pass that ended with an epoch, but whose last batches were not in the saved weights.
 
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+    def _batches(self) -> Iterator[Any]:
         self.restarted(self)
-        return self._with_owed_batches(self._open())
+        return chain(self.session.batches(self.launcher), self._pass_after_the_owed())
 
-    def _with_owed_batches(self, batches: Iterator[Any]) -> Iterator[Any]:
-        yield from batches
+    def _pass_after_the_owed(self) -> Iterator[Any]:
         if self.session.pass_index == self.owed_pass:
             self.session.end_pass()
-            yield from self._open()
+            yield from self.session.batches(self.launcher)
 
     # Lightning warns at a resume unless a loader has these. The callback holds the state.
     def state_dict(self) -> dict[str, Any]:

@@ -21,8 +21,8 @@ class Tracker:
         self._bases: dict[Session, int] = {}
         self._started = self._committed = 0
         self._in_batch = False
-        self._global_step = self._epochs = 0
-        self._running = self.found_nothing = False
+        self._global_step = self._epochs = self._empty_epochs = 0
+        self._running = False
         self._safe: tuple[int, int] | None = None  # Batches in the run and the epoch, at the last commit.
         self.cycled: list[bool] | None = None
         self._passes_ended = False
@@ -119,9 +119,17 @@ class Tracker:
             self._progress.is_last_batch = fetcher.done = True
 
     def end_batch(self) -> None:
-        self.start_batch()  # Lightning skips that hook for a batch of None.
+        if not self._in_batch:
+            self._decline_batch()
         self.catch_up()
         self._in_batch = False
+
+    def _decline_batch(self) -> None:
+        """For a batch of None, Lightning calls no start hook and takes no step, not even at a window's end."""
+        alone = self._started == self._committed
+        self.start_batch()
+        if alone or (self._trainer.lightning_module.automatic_optimization and not self._loop._should_accumulate()):
+            self.stepped()
 
     def catch_up(self) -> None:
         """Act on what the loop has done. Another callback may save before our hook has run."""
@@ -136,6 +144,10 @@ class Tracker:
             self._end_epoch()
         elif self._in_batch and self._progress.is_last_batch and self._started == self._committed:
             self._end_passes()  # With `dataloader_iter`, the last batch is known only after its step.
+
+    @property
+    def found_nothing(self) -> bool:
+        return self._empty_epochs >= 2
 
     def finish(self) -> None:
         self.catch_up()
@@ -177,15 +189,17 @@ class Tracker:
         self._in_batch = False
         unstepped = self._started > self._committed
         done = self._loop._data_fetcher.done
-        self.found_nothing = (
-            done and not self._started and not any(loader.session.stats.unique for loader in self.loaders)
-        )
+        # One empty epoch may be the remainder of a resumed pass.
+        self._empty_epochs = self._empty_epochs + 1 if done and not self._started else 0
         if done:
             if not unstepped:
                 self._end_passes()
             elif not self._trainer.lightning_module.automatic_optimization:
                 self._end_passes(keep_uncommitted=True)
                 self._committed, self._carrying = self._started, True
+        elif unstepped:
+            # These batches will come again, so their gradients must not wait for a step as well.
+            self._trainer.lightning_module.zero_grad()
 
     def save(self, checkpoint: dict[str, Any]) -> None:
         """Make the saved batch counts those of the batches that the weights hold."""
@@ -193,6 +207,7 @@ class Tracker:
         if saved is None or not self.loaders:
             return
         counts = saved["total"], saved["current"]
+        fetching = saved["current"]["ready"] > saved["current"]["processed"]
         if self._started > self._committed and self._safe is not None:
             for tracker, count in zip(counts, self._safe, strict=True):
                 tracker.update(dict.fromkeys(tracker, count))
@@ -201,7 +216,8 @@ class Tracker:
             # The step came before an exception: save it as `on_train_batch_end` would have.
             for tracker in counts:
                 tracker.update(started=tracker["ready"], processed=tracker["ready"], completed=tracker["ready"] - 1)
-        elif saved["total"]["ready"] > saved["total"]["processed"] and self._started == self._committed:
+        elif not self._passes_ended and (fetching or getattr(self._loop._data_fetcher, "done", False)):
+            # Lightning has counted a batch, or marked it as the last, and no hook has seen it yet.
             for tracker in counts:
-                tracker.update(dict.fromkeys(tracker, tracker["completed"]))
+                tracker.update(dict.fromkeys(tracker, tracker["processed"]))
             saved["is_last_batch"] = False

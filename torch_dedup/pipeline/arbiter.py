@@ -15,6 +15,7 @@ from torch_dedup.pipeline.messages import (
     Connect,
     Failed,
     Hello,
+    Here,
     Offer,
     Rules,
     Start,
@@ -37,8 +38,9 @@ class Arbiter:
         self._ledger, self._ranks, self._timeout = ledger, ranks, timeout
         self.exclusion: Exclusion | None = None
         self.generation = -1
-        self._hellos: dict[int, dict[int, Hello]] = defaultdict(dict)
+        self._hellos: dict[int, dict[int, Hello | None]] = defaultdict(dict)
         self._deadline = 0.0
+        self._last_abort: Abort | None = None
         self._lost: PeerError | None = None
         self._connected: set[tuple[int, int]] = set()
         self._schedule: Schedule | None = None
@@ -46,15 +48,17 @@ class Arbiter:
         self._outbox: Outbox = defaultdict(lambda: defaultdict(list))
 
     def hear(self, generation: int, rank: int, worker: int, message: Any) -> None:
-        if isinstance(message, Hello):
+        if isinstance(message, Here | Hello):
             if generation <= self.generation:
                 late = PeerError(f"Rank {rank} came too late: the others had stopped waiting for it.")
-                self._outbox[rank][TRAINER].append(Abort(late))
+                self._outbox[rank][TRAINER].append(self._last_abort or Abort(late))
                 return
             if not self._hellos:
                 self._deadline = time.monotonic() + self._timeout
-            self._hellos[generation][rank] = message
+            self._hellos[generation][rank] = message if isinstance(message, Hello) else None
         elif isinstance(message, Abort):
+            if generation > self.generation:
+                self._enter(generation)
             if generation == self.generation:
                 self.abort(message)
         elif generation == self.generation and self._schedule is not None:
@@ -63,7 +67,7 @@ class Arbiter:
                 self._watch.offered(lane, message)
                 lane.add(message)
             elif isinstance(message, Weights):
-                lane.add_weights(message.tokens)
+                lane.add_weights(message.documents)
             elif isinstance(message, Failed):
                 lane.failure = lane.failure or message.reason
             self._changed.add(lane)
@@ -81,7 +85,7 @@ class Arbiter:
             changed, self._changed = self._changed, set()
             schedule.advance(changed)
             if schedule.end is not None:
-                self._watch.ended()
+                self._watch.ended(schedule.unfinished_documents)
                 self._tell_trainers(schedule.end)
                 self.cancel()
             elif schedule.awaited is not None and schedule.awaited.failure:
@@ -104,6 +108,7 @@ class Arbiter:
             for lanes in self._schedule.lanes:
                 for lane in lanes:
                     lane.send(Stop())
+        self._last_abort = self._last_abort or message
         self._tell_trainers(message)
         self.cancel()
 
@@ -115,16 +120,21 @@ class Arbiter:
         generation = min(self._hellos)
         hellos = self._hellos[generation]
         missing = [rank for rank in range(self._ranks) if rank not in hellos]
-        if missing and not self._lost and time.monotonic() < self._deadline:
+        ready = [hello for rank in range(self._ranks) if (hello := hellos.get(rank))]
+        overdue = missing and time.monotonic() >= self._deadline
+        if len(ready) < self._ranks and not self._lost and not overdue:
             return
-        self.cancel()
-        self._outbox.clear()
-        self.generation = generation
-        del self._hellos[generation]
+        self._enter(generation)
         if self._lost or missing:
             self.abort(Abort(self._lost or missing_ranks(missing, self._timeout)))
         else:
-            self._begin([hellos[rank] for rank in range(self._ranks)])
+            self._begin(ready)
+
+    def _enter(self, generation: int) -> None:
+        self.cancel()
+        self._outbox.clear()
+        self.generation, self._last_abort = generation, None
+        self._hellos.pop(generation, None)
 
     def _begin(self, hellos: list[Hello]) -> None:
         rules = _agreed_rules(hellos)
@@ -135,16 +145,20 @@ class Arbiter:
         self._members = [groups[replica] for replica in sorted(groups)]
         readers = [members[0] for members in self._members]
         self._replicas = {rank: replica for replica, rank in enumerate(readers)}
-        filters = f"{rules.max_repeats} {rules.audit} {self.exclusion.fingerprint if self.exclusion else ''}"
+        for hello in hellos:
+            if self.exclusion is not None and hello.excluded is not None:
+                self.exclusion.add(hello.excluded)
+        excluded = self.exclusion and self.exclusion.fingerprint
+        filters = f"{rules.scope} {rules.shuffle_seed} {rules.max_repeats} {rules.audit} {excluded}"
         layout = [max(1, hellos[rank].workers) for rank in readers]
         cursor = self._ledger.head.fitted(layout, filters, [hellos[rank].seeds for rank in readers])
-        if cursor.partial and rules.packing is None:
+        if cursor.partial and rules.packing != "blocks":
             raise SetupError(
                 "The checkpoint was saved in the middle of a packed document, which would be trained on twice. "
-                "Resume with `pack=`, as it was saved."
+                "Resume with pack=Blocks(...), as it was saved."
             )
         self._ledger.head = cursor
-        self._watch = Watch(rules, sum(layout), cursor.stats.records)
+        self._watch = Watch(rules, sum(layout), cursor.stats.records, self._ledger.size(rules.scope))
         self._schedule = Schedule(
             cursor,
             self._screen(rules, cursor),

@@ -26,6 +26,7 @@ from torch_dedup.pipeline.sieve import Mask, Sieve
 # How far a lane with nothing new may read ahead of its turns. Without a bound, an endless one would spin.
 LEAD = 1 << 20
 _WEIGHED_AT_ONCE = 512
+NO_WEIGHTS = np.empty((0, 2), np.int64)
 
 
 @dataclass
@@ -50,7 +51,7 @@ class Stretch:
     positions: Integers
     held: int = 0  # How many of the offer's records the lane still holds.
     taken: int = 0
-    weights: Integers = field(default_factory=lambda: np.empty(0, np.int64))
+    weights: Integers = field(default_factory=lambda: NO_WEIGHTS)
     kept: list[Integers] = field(default_factory=list)
 
 
@@ -215,7 +216,7 @@ class Backlog:
         lacking = rules.capacity - self.candidates
         if rules.packing:
             lacking = self._weigh_ahead(2 * rules.capacity)
-        if lacking > 0 and not self._unscreened and self.offered < self.reached + LEAD:
+        if lacking > 0 and not self._unscreened and self.offered < max(self.reached, self.fresh) + LEAD:
             self.ask(lacking)
 
     def _weigh_ahead(self, tokens: int) -> int:
@@ -223,7 +224,7 @@ class Backlog:
         if self.weighing is not None:
             return 0
         for stretch in self.stretches:
-            tokens -= int(stretch.weights[stretch.taken :].sum())
+            tokens -= int(stretch.weights[stretch.taken :, 0].sum())
             if tokens > 0 and len(stretch.weights) < len(stretch.digests):
                 self.weigh(stretch, tokens)
                 return 0
@@ -237,11 +238,11 @@ class Backlog:
             self.weighing = stretch
             self.send(Weigh(stretch.positions[len(stretch.weights) :][: self.documents_for(tokens)]))
 
-    def add_weights(self, tokens: Integers) -> None:
+    def add_weights(self, weights: Integers) -> None:
         assert self.weighing is not None
-        self.weighing.weights = np.concatenate([self.weighing.weights, tokens])
+        self.weighing.weights = np.concatenate([self.weighing.weights, weights])
         self.weighing = None
-        self._mean_weight = max(1.0, float(tokens.mean()))
+        self._mean_weight = max(1.0, float(weights[:, 0].mean()))
 
 
 def _drop(stretch: Stretch, mask: Mask) -> None:

@@ -70,7 +70,7 @@ class Commons:
         self.leftover: Any = None
         self._last: OpenPass | None = None
         self._joining: dict[tuple[int, int], tuple[int, OpenPass, set[int]]] = {}
-        self._exclusion: tuple[Any, Key, Exclusion] | None = None
+        self._exclusion: tuple[Any, tuple[Key, bool], Exclusion] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         if get_spawning_popen() is None:
@@ -93,13 +93,16 @@ class Commons:
         self._launches += 1
         return _server.address, self._launches
 
-    def exclusion(self, exclude: Any, key: Key) -> "Exclusion | None":
+    def exclusion(self, dataset: "DedupIterableDataset", only_a_share: bool) -> "Exclusion | None":
+        from torch_dedup.sources.exclusion import Exclusion
+
+        renamed = dataset.exclude_key is not None
+        exclude, key = dataset.exclude, dataset.exclude_key if renamed else dataset.key
         if exclude is None:
             return None
-        if self._exclusion is None or self._exclusion[0] is not exclude or self._exclusion[1] is not key:
-            from torch_dedup.sources.exclusion import load_exclusion
-
-            self._exclusion = exclude, key, load_exclusion(exclude, key)
+        if self._exclusion is None or self._exclusion[0] is not exclude or self._exclusion[1] != (key, only_a_share):
+            loaded = Exclusion(exclude, key, renamed=renamed, only_a_share=only_a_share)
+            self._exclusion = exclude, (key, only_a_share), loaded
         return self._exclusion[2]
 
     def begin(self, dataset: "DedupIterableDataset", readers: int) -> OpenPass:

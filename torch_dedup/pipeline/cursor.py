@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torch_dedup.pipeline.messages import Bookmark, Digests, DonePart, Seeds
+from torch_dedup.pipeline.messages import Bookmark, Digests, DonePart, Partial, Seeds
 from torch_dedup.pipeline.stats import Stats
 
 
@@ -16,7 +16,7 @@ class Place(NamedTuple):
 
     walked: int = 0  # The schedule has judged all records before this position,
     settled: int = 0  # none before this one is waiting for a batch,
-    fresh: int = 0  # and the last that it kept lies just before this one.
+    fresh: int = 0  # and refusals count against its patience from this one on.
     excluded: int = 0
     waiting: int = 0
 
@@ -33,7 +33,7 @@ class Step(NamedTuple):
 
     digests: Digests
     turns: list[Turn]
-    partial: dict[int, int]
+    partial: Partial
     stats: Stats
 
 
@@ -42,9 +42,10 @@ class Cursor:
     pass_index: int = 0
     step: int = 0  # Counts across passes.
     stats: Stats = field(default_factory=Stats)
+    last_pass: Stats = field(default_factory=Stats)
     seeds: list[Seeds] = field(default_factory=list)  # One entry a replica.
-    partial: dict[int, int] = field(default_factory=dict)  # Tokens trained of each unfinished document.
-    filters: str = ""  # What else dropped records; parts were done under these only.
+    partial: Partial = field(default_factory=dict)
+    filters: str = ""  # The options under which the parts were done and the places reached.
     done_parts: dict[int, DonePart] = field(default_factory=dict)
     layout: list[int] = field(default_factory=list)  # Lanes in each replica; the rest holds for it only.
     next_workers: dict[int, int] = field(default_factory=dict)
@@ -64,12 +65,13 @@ class Cursor:
                 else:
                     self.done_parts[mark[0]] = mark[1]
 
-    def next_pass(self, steps: list[Step], scope: str) -> "Cursor":
+    def next_pass(self, steps: list[Step], scope: str, totals: Stats) -> "Cursor":
         """The start of the pass that follows this one, if this one ends after `steps`."""
         partial = steps[-1].partial if steps else self.partial
         return Cursor(
             self.pass_index + 1,
             self.step + len(steps),
+            last_pass=totals,
             seeds=self.seeds,
             partial=partial if scope == "run" else {},
         )
@@ -77,12 +79,15 @@ class Cursor:
     def fitted(self, layout: list[int], filters: str, seeds: list[Seeds]) -> "Cursor":
         """This cursor, less what does not hold for a launch with these lanes and filters."""
         cursor = replace(self, layout=layout, filters=filters, seeds=_spread(self.seeds or seeds, len(layout)))
-        if layout != self.layout:
-            cursor.next_workers, cursor.places, cursor.bookmarks = {}, {}, {}
+        if layout != self.layout or filters != self.filters:
+            # Any lane may meet all that was read before, and should replay it at full speed.
+            unknown = Place(fresh=self.stats.records)
+            cursor.next_workers, cursor.bookmarks = {}, {}
+            cursor.places = {
+                (replica, worker): unknown for replica, workers in enumerate(layout) for worker in range(workers)
+            }
         if filters != self.filters:
-            cursor.done_parts, cursor.bookmarks = {}, {}
-            cursor.places = {lane: place._replace(excluded=0) for lane, place in cursor.places.items()}
-            cursor.stats = Stats(self.stats.records, self.stats.unique)
+            cursor.done_parts, cursor.stats = {}, Stats(self.stats.records, self.stats.unique)
         return cursor
 
     def to_json(self, **notes: Any) -> str:
@@ -93,6 +98,7 @@ class Cursor:
                 "pass_index": self.pass_index,
                 "step": self.step,
                 "stats": self.stats._asdict(),
+                "last_pass": self.last_pass._asdict(),
                 "seeds": self.seeds,
                 "partial": list(self.partial.items()),
                 "filters": self.filters,
@@ -114,8 +120,9 @@ class Cursor:
             pass_index=saved["pass_index"],
             step=saved["step"],
             stats=Stats(**saved["stats"]),
+            last_pass=Stats(**saved["last_pass"]),
             seeds=[(python, numpy, torch) for python, numpy, torch in saved["seeds"]],
-            partial=dict(saved["partial"]),
+            partial={(digest, content): used for (digest, content), used in saved["partial"]},
             filters=saved["filters"],
             done_parts={name: DonePart(*part) for name, *part in parts},
             layout=saved["layout"],
@@ -131,7 +138,7 @@ class Cursor:
 
     def _check(self) -> None:
         rows = [
-            (self.pass_index, self.step, *self.stats, *self.layout, *self.partial.values()),
+            (self.pass_index, self.step, *self.stats, *self.last_pass, *self.layout, *self.partial.values()),
             *self.seeds,
             *self.places.values(),
             *((mark.position, mark.excluded) for mark in self.bookmarks.values()),

@@ -113,8 +113,8 @@ class DedupIterableDataset(IterableDataset[Any]):
     def open_source(self) -> Source:
         return as_source(self.source)
 
-    def exclusion(self) -> "Exclusion | None":
-        return self._commons.exclusion(self.exclude, self.key if self.exclude_key is None else self.exclude_key)
+    def exclusion(self, only_a_share: bool = False) -> "Exclusion | None":
+        return self._commons.exclusion(self, only_a_share)
 
     def state_dict(self, *_: Any) -> NoReturn:
         """Only here to stop loaders that would resume by skipping a count of batches."""

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torch_dedup.pipeline.backlog import Backlog, Screen
-from torch_dedup.pipeline.messages import Digests, Integers
+from torch_dedup.pipeline.backlog import NO_WEIGHTS, Backlog, Screen
+from torch_dedup.pipeline.messages import Digests, Integers, Partial
 
 _NONE = np.empty(0, np.int64)
 
@@ -44,7 +44,7 @@ class Batch(NamedTuple):
 class RecordFill:
     """One turn's staged records. `room` is what the batch still lacks."""
 
-    def __init__(self, lane: Backlog, screen: Screen, partial: dict[int, int]) -> None:
+    def __init__(self, lane: Backlog, screen: Screen, partial: Partial) -> None:
         self._lane, self._screen = lane, screen
         self.room = screen.rules.capacity
         self.partial = partial  # As it stands if the batch is used.
@@ -90,20 +90,21 @@ class RecordFill:
         return digests
 
     def _weights(self) -> Integers:
-        return _NONE
+        return NO_WEIGHTS
 
 
 class TokenFill(RecordFill):
     """Fills by tokens.
 
     A document that does not fit is unstaged again, and only `partial` remembers how much of it was used. The
-    lane that meets it next carries on from there, so its remainder has no owner that a resume could lose.
+    lane that meets the same tokens next carries on from there, so the remainder has no owner that a resume could
+    lose.
     """
 
-    def __init__(self, lane: Backlog, screen: Screen, partial: dict[int, int]) -> None:
+    def __init__(self, lane: Backlog, screen: Screen, partial: Partial) -> None:
         super().__init__(lane, screen, dict(partial))
         self._pieces: list[tuple[int, int, int]] = []
-        self._lengths: list[int] = []
+        self._whole: list[tuple[int, int]] = []
 
     def take(self, stop: int) -> bool:
         lane, sieve = self._lane, self._screen.sieve
@@ -113,21 +114,41 @@ class TokenFill(RecordFill):
             lane.weigh(stretch, self.room)
             return False
         # Only the last document of this run can overflow the batch.
-        count = min(len(weights), int(weights.cumsum().searchsorted(self.room)) + 1)
-        kept = sieve.admit(stretch.digests[stretch.taken :][:count], count)
-        digests, positions = stretch.digests[stretch.taken :][kept], stretch.positions[stretch.taken :][kept]
-        lengths = weights[kept]
-        whole = sum(map(self._place, digests.tolist(), positions.tolist(), lengths.tolist()))
+        count = min(len(weights), int(weights[:, 0].cumsum().searchsorted(self.room)) + 1)
+        digests = stretch.digests[stretch.taken :][:count]
+        rival = self._first_rival(digests, weights[:count, 1])
+        if rival is not None:
+            count = max(1, rival)
+        crowded = rival == 0 and not self._has_room_beside_the_unfinished(digests[:1])
+        kept = _NONE if crowded else sieve.admit(digests[:count], count)
+        digests, positions, weights = digests[kept], stretch.positions[stretch.taken :][kept], weights[kept]
+        whole = sum(map(self._place, digests.tolist(), positions.tolist(), *weights.T.tolist()))
         self._keep(digests[:whole], positions[:whole])
         lane.advance(count, positions)
         if whole < len(kept):
             sieve.release(digests[whole:])
-            lane.put_back(digests[whole:], positions[whole:], lengths[whole:])
+            lane.put_back(digests[whole:], positions[whole:], weights[whole:])
         return True
 
-    def _place(self, digest: int, position: int, length: int) -> bool:
+    def _first_rival(self, digests: Digests, contents: Integers) -> int | None:
+        """The first of these that has an unfinished document's key, but may not be its continuation."""
+        if not self.partial:
+            return None
+        unfinished, continued = {digest for digest, _ in self.partial}, set()
+        for index, document in enumerate(zip(digests.tolist(), contents.tolist(), strict=True)):
+            if document[0] in unfinished:
+                if document not in self.partial or document in continued:
+                    return index
+                continued.add(document)
+        return None
+
+    def _has_room_beside_the_unfinished(self, digest: Digests) -> bool:
+        wanted = 1 + sum(other == int(digest[0]) for other, _ in self.partial)
+        return self._screen.sieve.untrained(digest.repeat(wanted)) == wanted
+
+    def _place(self, digest: int, position: int, length: int, content: int) -> bool:
         """Put as much of a document into the batch as may go. True if that finishes it."""
-        start = min(self.partial.pop(digest, 0), length)
+        start = self.partial.pop((digest, content), 0)
         stop = length
         if length - start > self.room:
             if self._screen.rules.packing == "blocks":
@@ -140,9 +161,9 @@ class TokenFill(RecordFill):
         if stop > start:
             self._pieces.append((position, start, stop))
         if stop == length:
-            self._lengths.append(length)
+            self._whole.append((length, content))
         elif stop:
-            self.partial[digest] = stop
+            self.partial[digest, content] = stop
         return stop == length
 
     def lacking_records(self) -> int:
@@ -155,4 +176,4 @@ class TokenFill(RecordFill):
         return Batch(self._lane, pieces[:, 0], pieces[:, 1:])
 
     def _weights(self) -> Integers:
-        return np.array(self._lengths, np.int64)
+        return np.array(self._whole, np.int64)

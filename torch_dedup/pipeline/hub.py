@@ -11,7 +11,7 @@ from torch_dedup.errors import DedupError, PeerError
 from torch_dedup.pipeline.arbiter import Arbiter
 from torch_dedup.pipeline.ledger import Ledger
 from torch_dedup.pipeline.local import Connection, Server
-from torch_dedup.pipeline.messages import AT_ONCE, TRAINER, Abort, Connect, Hello, Parcel, Start, Stop, Taken
+from torch_dedup.pipeline.messages import AT_ONCE, TRAINER, Abort, Connect, Hello, Here, Parcel, Start, Stop, Taken
 from torch_dedup.pipeline.ranks import Link, job_size
 from torch_dedup.sources.exclusion import Exclusion
 
@@ -78,13 +78,18 @@ class Hub:
 
         return self._server.call(run)
 
-    def begin(self, generation: int, hello: Hello, exclusion: Exclusion | None) -> None:
+    def begin(self, generation: int) -> None:
         if self.ranks > 1 and self._link is None:
             self._link = Link(self._timeout, self._from_rank, lambda *loss: self._server.post(self._lose, *loss))
             for peer in range(1, self.ranks) if self.rank == 0 else [0]:
                 self._link.connect(peer)
             self._server.post(self._tick)
-        self._server.post(self._begin, generation, hello, exclusion)
+        self._server.post(self._begin, generation)
+
+    def greet(self, generation: int, hello: Hello, exclusion: Exclusion | None) -> None:
+        if self._arbiter is not None:
+            self._server.post(setattr, self._arbiter, "exclusion", exclusion)
+        self._server.post(self.tell_arbiter, generation, TRAINER, hello)
 
     def end(self, generation: int, abort: Abort | None) -> None:
         """Dismiss the lanes. With `abort`, the pass is unfinished, and the other ranks are told."""
@@ -102,14 +107,12 @@ class Hub:
         if self._ledger is not None:
             self._ledger.close()
 
-    def _begin(self, generation: int, hello: Hello, exclusion: Exclusion | None) -> None:
+    def _begin(self, generation: int) -> None:
         self._generation, self._start, self._open = generation, None, True
         self._mail.clear()
-        if self._arbiter is not None:
-            self._arbiter.exclusion = exclusion
         if self._arbiter_lost is not None:
             self._abort_here(self._arbiter_lost)
-        self.tell_arbiter(generation, TRAINER, hello)
+        self.tell_arbiter(generation, TRAINER, Here())
 
     def _end(self, generation: int, abort: Abort | None) -> None:
         if generation == self._generation:

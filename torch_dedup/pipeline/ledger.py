@@ -5,13 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from torch_dedup.errors import LogError, SetupError
 from torch_dedup.pipeline.cursor import Cursor, Step
 from torch_dedup.pipeline.messages import Digests
+from torch_dedup.pipeline.stats import Stats
 from torch_dedup.wal import Log
 from torch_dedup.wal.checkpoints import state_checksum
 
 STATE_VERSION = 1
+_MOST_UNCOMMITTED = 1000
+_BLANK = Step(np.empty(0, np.uint64), [], {}, Stats())
 
 
 class Ledger:
@@ -55,16 +60,33 @@ class Ledger:
             kept.append(entry)
         self._ahead = kept
 
-    def end_pass(self, count: int, scope: str) -> None:
+    def end_pass(self, count: int, scope: str, totals: Stats) -> None:
         self.keep_until(count)
         steps: list[Step] = []
         for entry in reversed(self._ahead):
             if isinstance(entry, Cursor):
                 break
             steps.append(entry)
-        self._ahead.append(self.head.next_pass(steps[::-1], scope))
         self._forgets = scope == "epoch"
+        if self._forgets and len(self._ahead) - len(steps) > _MOST_UNCOMMITTED:
+            self._blank_previous_pass(len(steps))
+        self._ahead.append(self.head.next_pass(steps[::-1], scope, totals))
         self.commit_until(self._committed)
+
+    def _blank_previous_pass(self, later_steps: int) -> None:
+        """A loader that never commits, as for validation, must not hold every step of every pass."""
+        self._ahead.rotate(later_steps + 1)
+        count = 0
+        while not isinstance(self._ahead[-1], Cursor):
+            self._ahead.pop()
+            count += 1
+        self._ahead.extend([_BLANK] * count)
+        self._ahead.rotate(-later_steps - 1)
+
+    @property
+    def stats(self) -> Stats:
+        """Of the committed pass, or of the last if this one has not begun."""
+        return self._cursor.stats if self._cursor.stats.records else self._cursor.last_pass
 
     @property
     def head(self) -> Cursor:
@@ -114,7 +136,12 @@ class Ledger:
             cursor = Cursor.from_json(state["cursor"])
         except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise LogError(f"The saved state is damaged ({error!r}). Resume from another checkpoint.") from error
-        log = Log.resume(state["log"], directory=self._directory, key=self._key, search=search)
+        self._start_over(Log.resume(state["log"], directory=self._directory, key=self._key, search=search), cursor)
+
+    def reset(self) -> None:
+        self._start_over(Log(self._directory, self._key), Cursor())
+
+    def _start_over(self, log: Log, cursor: Cursor) -> None:
         self.close()
         self._log, self._cursor = log, cursor
         self._ahead.clear()

@@ -50,6 +50,12 @@ class DedupDataLoader(DataLoader[Any]):
             return raising(SetupError("Under a Trainer nothing would commit. Add DedupCallback() to its callbacks."))
         return self._controls.iterate(self)
 
+    def __len__(self) -> int:
+        raise TypeError("A deduplicated stream has no length. `dataset.count()` reads it and counts its records.")
+
+    def __bool__(self) -> bool:
+        return True
+
     def commit(self, batches: int | None = None) -> None:
         """Say that the weights now hold all delivered batches, or the oldest `batches` uncommitted ones."""
         self._controls.commit(batches)
@@ -64,21 +70,19 @@ class DedupDataLoader(DataLoader[Any]):
     @property
     def stats(self) -> Stats:
         """The pass so far, up to the last delivered batch; after its end, its totals."""
-        return self._controls.session.stats
+        return self._controls.shown.stats
 
 
 class _Controls:
     def __init__(self, launcher: Launcher, session: Session) -> None:
         self.launcher, self.session = launcher, session
+        self.shown = session  # Whose stats the loader reports: under a Trainer, the callback runs it.
         self._ever_committed = False
 
     def iterate(self, loader: DataLoader[Any]) -> Iterator[Any]:
         self.launcher.refresh(loader)
-        return self._until_the_end(self.session.batches(self.launcher))
-
-    def _until_the_end(self, batches: Iterator[Any]) -> Iterator[Any]:
-        yield from batches
-        self.session.end_pass()
+        self.shown = self.session
+        return self.session.batches(self.launcher, ends_pass=True)
 
     def commit(self, batches: int | None = None) -> None:
         self._ever_committed = True

@@ -178,6 +178,8 @@ class Server:
         """Run it on the server's thread, and wait. Safe in a signal handler, which a lock would not be."""
         if self._closed:
             raise RuntimeError("This dedup loader is closed, because its process is exiting.")
+        if self._working._is_owned():  # type: ignore[attr-defined]
+            return function()  # A signal came while this thread was forking, with the server paused.
         outcome: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
 
         def attempt() -> None:

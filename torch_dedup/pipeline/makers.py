@@ -84,8 +84,8 @@ class TokenMaker(RecordMaker):
         self._documents: OrderedDict[int, tuple[Any, Columns]] = OrderedDict()
 
     def weigh(self, positions: Integers) -> Integers:
-        """Tokenize these documents, keep the tokens, and return how many each has."""
-        dataset, lengths = self._dataset, []
+        """Tokenize these documents, keep the tokens, and return their `Weights`."""
+        dataset, weights = self._dataset, []
         documents = iter(transformed(self._records(positions), dataset.transform))
         pass_index = self._start.pass_index if dataset.scope == "epoch" else 0
         with self._shield:
@@ -96,8 +96,8 @@ class TokenMaker(RecordMaker):
                 document = next(documents)
                 columns = token_columns(document)
                 self._documents[position] = document, columns
-                lengths.append(len(columns["input_ids"]))
-        return np.array(lengths, np.int64)
+                weights.append((len(columns["input_ids"]), xxh3_64_intdigest(columns["input_ids"].tobytes()) >> 1))
+        return np.array(weights, np.int64)
 
     def _make(self, order: Order) -> Any:
         documents = [self._documents[position] for position in np.frombuffer(order.positions, np.int64).tolist()]

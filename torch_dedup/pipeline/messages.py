@@ -15,6 +15,7 @@ from torch_dedup.pipeline.stats import Stats
 
 Digests = NDArray[np.uint64]
 Integers = NDArray[np.int64]
+Partial = dict[tuple[int, int], int]  # Tokens used of each unfinished document, by digest and hash of tokens.
 Seeds = tuple[int, int, int]  # For `random`, NumPy and torch.
 
 TRAINER = -1  # Stands in for a worker's number, to address the rank's training process.
@@ -42,13 +43,16 @@ class Rules:
         return self.audit or self.max_repeats > 1
 
 
-class Hello(NamedTuple):
-    """A trainer has called `iter()`."""
+class Here(NamedTuple):
+    """A trainer has called `iter()`. It may take long to read its excluded set before it says `Hello`."""
 
+
+class Hello(NamedTuple):
     rules: Rules
     workers: int
     replica: int
     seeds: Seeds
+    excluded: Digests | None = None  # This rank's share, if the excluded source may split itself by rank.
 
 
 class DonePart(NamedTuple):
@@ -106,7 +110,7 @@ class Weigh(NamedTuple):
 
 
 class Weights(NamedTuple):
-    tokens: Integers
+    documents: Integers  # A row each: its number of tokens, and a hash of them.
 
 
 class Retain(NamedTuple):

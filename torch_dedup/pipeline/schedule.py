@@ -88,6 +88,10 @@ class Schedule:
         self._plan.close()
 
     @property
+    def unfinished_documents(self) -> int:
+        return 0 if self._rules.drop_last else len(self._partial)
+
+    @property
     def starved(self) -> bool:
         """Whether every lane has been passed over in this step, for having nothing new."""
         return bool(self._strikes) and all(lane in self._strikes for lanes in self._rotations for lane in lanes)

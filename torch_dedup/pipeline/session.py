@@ -1,5 +1,6 @@
 """A loader's progress in the trainer: batches delivered and committed, passes, and the saved state."""
 
+import copy
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from multiprocessing.util import Finalize
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_dedup.errors import SetupError
+from torch_dedup.errors import PeerError, SetupError
 from torch_dedup.hashing import Key, describe_key, key_columns
 from torch_dedup.pipeline.feed import Feed
 from torch_dedup.pipeline.generators import draw_seeds
@@ -15,7 +16,7 @@ from torch_dedup.pipeline.hub import Hub
 from torch_dedup.pipeline.launcher import Launcher
 from torch_dedup.pipeline.ledger import Ledger
 from torch_dedup.pipeline.lifetime import when_dropped
-from torch_dedup.pipeline.messages import Hello, Seeds
+from torch_dedup.pipeline.messages import Abort, Hello, Seeds
 from torch_dedup.pipeline.ranks import job_size
 from torch_dedup.pipeline.stats import Stats
 
@@ -87,8 +88,16 @@ class Session:
         self.generation += 1
         self._scope = launcher.rules.scope
         replica = hub.rank if self._replica is None else self._replica
-        hello = Hello(launcher.rules, launcher.loader.num_workers, replica, self._seeds)
-        hub.begin(self.generation, hello, launcher.dataset.exclusion() if hub.rank == 0 else None)
+        hub.begin(self.generation)
+        try:
+            exclusion = launcher.dataset.exclusion(only_a_share=hub.rank > 0)
+        except Exception as error:
+            hub.end(self.generation, Abort(PeerError(f"Rank {hub.rank} failed to read exclude=: {error!r}")))
+            raise
+        share = exclusion.share() if exclusion and hub.rank else None
+        hub.greet(
+            self.generation, Hello(launcher.rules, launcher.loader.num_workers, replica, self._seeds, share), exclusion
+        )
         feed = Feed(hub, self.generation)
         self._feeds[:] = [feed]
         self.pass_index, self.stats = feed.start.pass_index, feed.stats
@@ -96,26 +105,17 @@ class Session:
         feed.attach(lambda: launcher.launch(hub.address, self.generation, feed.start.seeds), pins)
         return feed
 
-    def batches(self, launcher: Launcher) -> Iterator[Any]:
+    def batches(self, launcher: Launcher, ends_pass: bool = False) -> Iterator[Any]:
         """Roll back this pass's uncommitted batches, and go on with the pass. All ranks must call it."""
         feed = self._open(launcher)
-        batches = self._deliver(feed)
+        batches = _Batches(self, feed, ends_pass)
         when_dropped(batches, feed.close)
         return batches
 
-    def _deliver(self, feed: Feed) -> Iterator[Any]:
-        while not feed.closed:
-            parcel = feed.next_parcel()
-            self.stats = feed.stats
-            if parcel is None:
-                self.exhausted = True
-                return
-            self.delivered += 1
-            yield parcel.batch
-        raise SetupError(
-            "This iterator was superseded by a later iter() or load_state_dict() on the same loader, and its "
-            "batches were rolled back. Use only the newest iterator."
-        )
+    def unlogged_twin(self) -> "Session":
+        twin = copy.copy(self)
+        twin._wal_dir, twin._logged, twin._loaded = None, False, None
+        return twin
 
     def commit(self, batches: int | None = None) -> None:
         """Mark the oldest `batches` uncommitted batches as trained on, or all that were delivered."""
@@ -146,9 +146,9 @@ class Session:
     def end_pass(self, delivered: int | None = None) -> None:
         """End the pass after that many of all delivered batches. It ends in the state once they are committed."""
         count = self.delivered if delivered is None else delivered
-        scope = self._scope
+        scope, totals = self._scope, self.stats
         self._keep_until(count)
-        self._hub.with_ledger(lambda ledger: ledger.end_pass(count, scope))
+        self._hub.with_ledger(lambda ledger: ledger.end_pass(count, scope, totals))
         self.pass_start = count
 
     def state_dict(self, embed: bool | None = None, **notes: Any) -> dict[str, Any]:
@@ -158,8 +158,41 @@ class Session:
     def load_state_dict(self, state: Mapping[str, Any], search: Sequence[str] = ()) -> None:
         self.rewind()
         self._hub.with_ledger(lambda ledger: ledger.load(state, search))
+        self.stats = self._hub.with_ledger(lambda ledger: ledger.stats) or Stats()
         self._loaded = state, search
         self.pass_start = self.committed
+
+    def reset(self) -> None:
+        self.rewind()
+        self._hub.with_ledger(Ledger.reset)
+        self._loaded, self.pass_start = None, self.committed
+
+
+class _Batches(Iterator[Any]):
+    """Not a generator, which after an error would report that the pass has ended."""
+
+    def __init__(self, session: Session, feed: Feed, ends_pass: bool) -> None:
+        self._session, self._feed, self._ends_pass = session, feed, ends_pass
+        self._ended = False
+
+    def __next__(self) -> Any:
+        session, feed = self._session, self._feed
+        if self._ended:
+            raise StopIteration
+        if feed.closed:
+            raise SetupError(
+                "This iterator has failed, or was superseded by a later iter() or load_state_dict() on its loader. "
+                "Call iter() again, which goes on after the last committed batch."
+            )
+        parcel = feed.next_parcel()
+        session.stats = feed.stats
+        if parcel is not None:
+            session.delivered += 1
+            return parcel.batch
+        self._ended = session.exhausted = True
+        if self._ends_pass:
+            session.end_pass()
+        raise StopIteration
 
 
 def _shut_down(hub: Hub, feeds: list[Feed]) -> None:

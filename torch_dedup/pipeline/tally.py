@@ -50,9 +50,11 @@ class Tally:
         """The pass's totals. `last` is those of its last step, since which nothing was delivered."""
         if self._screen.rules.audit:
             return last._replace(records=sum(last[1:4]) + dropped_last, dropped_last=dropped_last)
-        duplicates = max(0, self._walked - last.unique - self._excluded - dropped_last)
-        records = last.unique + duplicates + self._excluded + dropped_last
-        return Stats(records, last.unique, duplicates, self._excluded, dropped_last, self.repeated, self._replayed)
+        dropped = max(0, self._walked - last.unique - dropped_last)
+        # A record that was trained on before it was excluded is in both counts.
+        excluded = min(self._excluded, dropped)
+        records = last.unique + dropped + dropped_last
+        return Stats(records, last.unique, dropped - excluded, excluded, dropped_last, self.repeated, self._replayed)
 
     @property
     def _replayed(self) -> int:
@@ -66,6 +68,7 @@ class Tally:
             duplicates = saved.duplicates + self._audited_duplicates
             excluded = saved.excluded + self._audited_exclusions
         else:
-            excluded = max(saved.excluded, self._excluded)
-            duplicates = max(saved.duplicates, self._reached - unique - excluded - self._waiting)
+            dropped = self._reached - unique - self._waiting
+            excluded = max(saved.excluded, min(self._excluded, dropped))
+            duplicates = max(saved.duplicates, dropped - excluded)
         return Stats(unique + duplicates + excluded, unique, duplicates, excluded, 0, self.repeated, self._replayed)

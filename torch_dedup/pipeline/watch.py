@@ -17,13 +17,14 @@ _HEAD = 16
 
 
 class Watch:
-    def __init__(self, rules: Rules, lanes: int, to_replay: int) -> None:
+    def __init__(self, rules: Rules, lanes: int, to_replay: int, committed: int) -> None:
         self._to_replay = to_replay
         self._offered = 0
         self._sample: DigestSet | None = None
         self._heads: dict[Backlog, bytes] | None = {} if rules.shards_itself and lanes > 1 else None
         self._full_heads: set[bytes] = set()
         self._lanes = lanes
+        self._well_read: set[Backlog] = set()  # Lanes that should have met a committed record by now.
         self._bar = None
         if to_replay:
             self._bar = tqdm(
@@ -35,7 +36,7 @@ class Watch:
                 leave=False,
                 mininterval=0.2 if sys.stderr.isatty() else 10,
             )
-        self._drought = Drought(lanes, to_replay)
+        self._drought = Drought(lanes, max(to_replay, committed))
 
     def restored(self, digests: Digests) -> None:
         """Remember the first digests committed in this pass, which a replay should meet."""
@@ -53,8 +54,10 @@ class Watch:
         if self._sample is not None:
             if offer.skipped or self._sample.contains(offer.digests).any():
                 self._sample = None
-            elif self._offered >= 2 * min(self._to_replay, 1 << 20) + PATIENCE:
-                self._warn_of_strangers()
+            elif offer.last or lane.offered + count >= 2 * min(self._to_replay, 1 << 20) // self._lanes + PATIENCE:
+                self._well_read.add(lane)
+                if len(self._well_read) == self._lanes and self._offered:
+                    self._warn_of_strangers()
         if self._heads is not None and len(self._heads.get(lane, b"")) < 8 * _HEAD:
             head = self._heads[lane] = (self._heads.get(lane, b"") + offer.digests[:_HEAD].tobytes())[: 8 * _HEAD]
             if len(head) == 8 * _HEAD or offer.last:
@@ -89,9 +92,14 @@ class Watch:
         if self._bar is None:
             self._drought.goes_on(self._offered)
 
-    def ended(self) -> None:
-        if self._sample is not None and self._offered:
-            self._warn_of_strangers()
+    def ended(self, unfinished_documents: int) -> None:
+        if unfinished_documents:
+            warnings.warn(
+                f"{unfinished_documents} documents were half trained at the checkpoint, and the same tokens did not "
+                "come again, so their ends were left out. The data or the tokenizer has changed, or transform= "
+                "has a random generator of its own: use the global ones.",
+                stacklevel=1,
+            )
         self.close()
 
     def close(self) -> None:

@@ -38,6 +38,10 @@ def as_source(source: Any) -> Source:
         return StreamSource(source)
     if is_instance(source, "pandas", "DataFrame"):
         return TableSource(pa.Table.from_pandas(source, preserve_index=False))
+    if is_instance(source, "pandas", "Series"):
+        return IndexedSource(source.tolist())  # Its own indexing goes by label.
+    if isinstance(source, pa.Array | pa.ChunkedArray):
+        return IndexedSource(source.to_pylist())
     if isinstance(source, pa.Table | pa.RecordBatch) or is_instance(source, "polars", "DataFrame"):
         return TableSource(pa.table(source))
     if isinstance(source, Iterator):

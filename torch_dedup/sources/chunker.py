@@ -19,6 +19,7 @@ MAX_BYTES = 8 << 20
 MAX_SECONDS = 0.01
 _MAX_STRIDE = 512
 _MAX_ARROW_ROWS = 1 << 16
+_PROOFS = 6
 _BULK = (Chunk, pa.RecordBatch, pa.Table)
 
 
@@ -30,7 +31,9 @@ class Chunker:
         self._chunks: Iterator[Chunk] | None = None
         self._started = self._ended = False
         self._stride = 1  # The clock and a record's size are looked at once in this many records.
-        self._witness: tuple[RecordChunk, int] | None = None
+        # A record that is hashed before and after each read, until enough others have proved to be separate.
+        self._witness: RecordChunk | None = None
+        self._proofs = 0
         self._failure: Exception | None = None
         self.appetite = MAX_RECORDS
 
@@ -42,20 +45,22 @@ class Chunker:
             if records and isinstance(records[0], _BULK):
                 self._chunks = bulk_chunks(chain(records, self._items))
             elif records:
-                first = RecordChunk(records[:1])
-                self._witness = first, int(self._digests(first)[0])
+                self._witness = RecordChunk(records[:1])
         if self._chunks is not None:
             chunk = next(self._chunks, None)
             self.appetite = len(chunk or ())
             return chunk
         if self._failure is not None:
             raise self._failure
+        before = None if self._witness is None else self._digests(self._witness)[0]
         try:
             self._read_records(records, min(size, MAX_RECORDS))
         except Exception as error:
             if not records:
                 raise
             self._failure = error
+        if before is not None and records:
+            self._check_witness(before, RecordChunk(records[-1:]))
         return RecordChunk(records) if records else None
 
     def _read_records(self, records: list[Any], size: int) -> None:
@@ -67,24 +72,22 @@ class Chunker:
             self._ended = len(records) - before < stride
             if len(records) == before:
                 return
-            if self._witness is not None:
-                self._check_witness(records)
             each, now = _bytes_of(records[-1]), perf_counter()
             budget -= stride * each
             self.appetite = max(1, min(MAX_RECORDS, MAX_BYTES // each))
             quick = now - then < MAX_SECONDS / 8
             self._stride = max(1, min(2 * self._stride if quick else stride // 2, _MAX_STRIDE, self.appetite // 8))
 
-    def _check_witness(self, records: list[Any]) -> None:
+    def _check_witness(self, before: np.uint64, latest: RecordChunk) -> None:
         assert self._witness is not None
-        (first, digest), self._witness = self._witness, None
-        if self._digests(first)[0] != digest:
-            records.clear()
+        if self._digests(self._witness)[0] != before:
             raise SourceError(
-                "The first record's key changed after it was read. Either the source reuses one object or "
-                "buffer for all records, and must yield a copy of it each time, or the key function is not "
-                "a function of the record alone."
+                "A record's key changed while later records were read. Either the source reuses one object or "
+                "buffer, and must yield a copy of it each time, or the key function is not a function of the "
+                "record alone."
             )
+        self._proofs += int(self._digests(latest)[0] != before)
+        self._witness = latest if self._proofs < _PROOFS else None
 
 
 def bulk_chunks(items: Iterable[Any]) -> Iterator[Chunk]:

@@ -1,8 +1,9 @@
 """The digests of records that must never be trained on."""
 
 import os
+import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from torch_dedup.errors import DigestError, SetupError
 from torch_dedup.hashing import Key, describe_key, key_columns, key_form
 from torch_dedup.hashing.keys import key_fields
 from torch_dedup.index import DigestSet
-from torch_dedup.sources.adapt import as_source
+from torch_dedup.sources.adapt import as_source, is_instance, is_path
 from torch_dedup.sources.base import Shard
 from torch_dedup.sources.chunker import MAX_RECORDS, Chunker
 from torch_dedup.sources.chunks import Chunk, RecordChunk
@@ -19,51 +20,82 @@ from torch_dedup.sources.kinds import kinds_of
 from torch_dedup.wal import is_history, open_history
 from torch_dedup.wal.lookup import parse_key
 
+_FILE_NAME = re.compile(r".+\.(parquet|arrow|jsonl|json|csv|tsv|txt|ckpt|pt)(\.gz|\.zst)?", re.IGNORECASE)
 
-class Exclusion(NamedTuple):
-    digests: DigestSet
-    kinds: frozenset[str]
-    fingerprint: str  # Equal for equal sets.
+
+class Exclusion:
+    """`exclude` is any source, a log folder or checkpoint, or a list of paths to such.
+
+    `renamed` lets a log's key match fields of other names. With `only_a_share`, a source is read only if it may
+    give this rank other records than rank 0.
+    """
+
+    def __init__(self, exclude: Any, key: Key, *, renamed: bool = False, only_a_share: bool = False) -> None:
+        self.digests = DigestSet(inherit=False)
+        self._key, self._total = describe_key(key), 0
+        self._share = [np.empty(0, np.uint64)]
+        kinds: set[str] = set()
+        items = _listed(exclude)
+        histories = [isinstance(item, str | os.PathLike) and is_history(item) for item in items]
+        for item, history in zip(items, histories, strict=True):
+            if not only_a_share:
+                for block in _logged(item, key, renamed) if history else _hashed(item, key, kinds):
+                    self.add(block)
+            elif not is_path(item) and as_source(item).shards_itself:
+                self._share += _hashed(item, key, kinds)
+        self.kinds = frozenset(() if any(histories) else kinds)
+
+    def add(self, digests: NDArray[np.uint64]) -> None:
+        self._total += int(digests[self.digests.insert(digests)].sum())
+
+    def share(self) -> NDArray[np.uint64]:
+        return np.concatenate(self._share)
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for equal sets."""
+        return f"{self._key} {len(self.digests)} {self._total % 2**64:x}"
 
 
 def load_excluded(exclude: Any, key: Key) -> DigestSet:
-    return load_exclusion(exclude, key).digests
+    return Exclusion(exclude, key).digests
 
 
-def load_exclusion(exclude: Any, key: Key) -> Exclusion:
-    """`exclude` is any source, a log folder or checkpoint, or a list of paths to such."""
-    digests, total = DigestSet(inherit=False), 0
-    kinds: set[str] = set()
-    unknown_kinds = False
-    paths = isinstance(exclude, list | tuple) and exclude and all(isinstance(item, os.PathLike) for item in exclude)
-    for item in exclude if paths else [exclude]:
-        history = isinstance(item, str | os.PathLike) and is_history(item)
-        unknown_kinds |= history
-        for block in _logged(item, key) if history else _hashed(item, key, kinds):
-            total += int(block[digests.insert(block)].sum())
-    fingerprint = f"{describe_key(key)} {len(digests)} {total % 2**64:x}"
-    return Exclusion(digests, frozenset(() if unknown_kinds else kinds), fingerprint)
+def _listed(exclude: Any) -> list[Any]:
+    if is_instance(exclude, "torch_dedup.pipeline.dataset", "DedupIterableDataset"):
+        return [exclude.source]
+    if not isinstance(exclude, list | tuple) or not exclude:
+        return [exclude]
+    if all(isinstance(item, str) and (_FILE_NAME.fullmatch(item) or _is_folder(item)) for item in exclude):
+        raise SetupError(
+            f"exclude= lists texts that look like files, such as {exclude[0]!r}. To exclude what the files hold, "
+            "pass `Path`s or FileSource([...]). To exclude these very texts, pass them as a set."
+        )
+    return list(exclude) if is_path(exclude) else [exclude]
 
 
-def _logged(path: Any, key: Key) -> Iterator[NDArray[np.uint64]]:
+def _is_folder(text: str) -> bool:
+    return "/" in text and os.path.isdir(text)
+
+
+def _logged(path: Any, key: Key, renamed: bool) -> Iterator[NDArray[np.uint64]]:
     for log in open_history(path):
-        if not _comparable(log.key, key):
+        if log.key != describe_key(key) and not (renamed and _same_form(log.key, key)):
             raise SetupError(
                 f"{path} was deduplicated on {log.key}, and cannot be compared on {describe_key(key)}: nothing "
-                "would match. Pass the earlier run's key as exclude_key=."
+                "would match. Name this dataset's fields that hold the same values in exclude_key=."
             )
         for block in log.read_own():
             yield block.digests
 
 
-def _comparable(description: str, key: Key) -> bool:
-    """Fields may have other names than in the log, but the same names must be in the same order."""
+def _same_form(description: str, key: Key) -> bool:
     try:
         logged = parse_key(description)
     except DigestError:
-        return description == describe_key(key)
-    theirs, ours = key_columns(logged) or [], key_columns(key) or []
-    return key_form(logged) == key_form(key) and (theirs == ours or set(theirs) != set(ours))
+        return False
+    reordered = (columns := key_columns(key)) and set(key_columns(logged) or ()) == set(columns)
+    return key_form(logged) == key_form(key) and not reordered
 
 
 def _hashed(source: Any, key: Key, kinds: set[str]) -> Iterator[NDArray[np.uint64]]:
@@ -90,15 +122,14 @@ def _one_field(key: Key) -> str | int | None:
 
 
 def _with_field(chunk: Chunk, key: Key) -> Chunk:
-    """A list of bare values, or a file of one column, stands for the key's one field whatever it is called."""
+    """A list of bare values, or the lines of a text file, stand for the key's one field."""
     field = _one_field(key)
     if field is None:
         return chunk
     chunk = chunk.keyed(key)
     first = chunk.take(np.zeros(1, np.int64)).records()[0]
-    if isinstance(first, str | bytes | int | float):
+    if isinstance(first, str | bytes | int | float | np.generic):
         return RecordChunk([{field: value} for value in chunk.records()])
-    if isinstance(first, Mapping) and len(first) == 1 and field not in first:
-        (name,) = first
-        return RecordChunk([{field: record[name]} if name in record else record for record in chunk.records()])
+    if isinstance(first, Mapping) and list(first) == ["text"] and field != "text":
+        return RecordChunk([{field: record["text"]} if "text" in record else record for record in chunk.records()])
     return chunk
