@@ -32,7 +32,7 @@ def serve(chunks: int, batch_size: int, folder: str) -> tuple[float, int, int]:
             arbiter.hear(0, rank, worker, pickle.loads(offer))
         outbox = arbiter.advance()
         for mail in outbox.values():
-            pickle.dumps(dict(mail), pickle.HIGHEST_PROTOCOL)
+            pickle.dumps(mail, pickle.HIGHEST_PROTOCOL)
         ledger.commit_until(2**62)
         seconds += time.perf_counter() - started
         offers = []

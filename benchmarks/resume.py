@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,11 +41,11 @@ class Replayed(FileSource):
         return [Part(part.read) for part in super().parts(shard)]
 
 
-def resuming(scale: float, folder: Path) -> Iterator[Row]:
+def resuming(scale: float, size: int, folder: Path) -> Iterator[Row]:
     rows = int(20e6 * scale)
     (folder / "data").mkdir()
     for index in range(FILES):
-        table = pa.table({"text": texts(rows // FILES, 80, 0.2, seed=index)})
+        table = pa.table({"text": texts(rows // FILES, size, 0.2, seed=index)})
         pq.write_table(table, folder / f"data/{index:02}.parquet", row_group_size=100_000, compression="zstd")
 
     def make(kind: type[FileSource] = FileSource) -> DedupDataLoader:
@@ -63,7 +64,7 @@ def resuming(scale: float, folder: Path) -> Iterator[Row]:
             break
     late = [pause for unique, pause in pauses.items() if unique > 1_100_000] or list(pauses.values())
     first, last = (statistics.median(each) * 1e3 for each in (late[:15], late[-15:]))
-    work = f"a checkpoint's pause, as the set grows from 2M to {loader.stats.unique / 1e6:.0f}M"
+    work = f"a checkpoint's pause, as the set grows from 2M to {loader.stats.unique / 1e6:.0f}M ({size} B rows)"
     yield Row(work, f"{first:.1f} ms, then {last:.1f} ms", "", f"{last / first:.2f}x", "no growth", last < 1.5 * first)
 
     def first_batch(kind: type[FileSource]) -> Any:
@@ -71,8 +72,8 @@ def resuming(scale: float, folder: Path) -> Iterator[Row]:
         again.load_state_dict(state)
         return next(iter(again))
 
-    fast, replay = race(lambda: first_batch(FileSource), lambda: first_batch(Replayed))
-    work = f"first batch after a resume at 90% of {rows / 1e6:g}M Parquet rows of 80 B"
+    fast, replay = race(lambda: first_batch(FileSource), lambda: first_batch(Replayed), rounds=2)
+    work = f"first batch after a resume at 90% of {rows / 1e6:g}M Parquet rows of {size} B"
     yield Row(work, f"{fast:.2f} s", f"full replay {replay:.1f} s", f"{replay / fast:.1f}x", "20x", replay / fast >= 20)
 
 
@@ -88,8 +89,11 @@ def starting(folder: Path) -> Iterator[Row]:
 
 
 def run(scale: float) -> list[Row]:
-    with tempfile.TemporaryDirectory() as folder:
-        return [*resuming(scale, Path(folder)), *starting(Path(folder))]
+    rows: list[Row] = []
+    for measure in (partial(resuming, scale, 80), partial(resuming, scale, 256), starting):
+        with tempfile.TemporaryDirectory() as folder:
+            rows += measure(Path(folder))
+    return rows
 
 
 if __name__ == "__main__":

@@ -73,11 +73,13 @@ def parquet(scale: float, folder: Path) -> Iterator[Row]:
             yield row("Parquet to dicts, 80 B", count, ours, "`datasets` with a filter", peer * count / sample, 20)
         dataset = DedupIterableDataset(path, key="text", output="arrow")
         batch = (1 << 19) // size
-        ours, peer = race(
-            drain(partial(committing, DedupDataLoader(dataset, batch_size=batch))),
+        direct, loader, peer = race(
+            drain(partial(iter, dataset)),
+            drain(partial(committing, DedupDataLoader(dataset, batch_size=batch, wal_dir=folder / "log"))),
             drain(lambda: pq.ParquetFile(path).iter_batches(batch)),  # noqa: B023
         )
-        yield row(f"Parquet to Arrow batches of {batch}, {size} B", count, ours, "decoding alone", peer, 0.85)
+        for way, ours in (("iterating the dataset", direct), (f"`DedupDataLoader`, {batch} rows each", loader)):
+            yield row(f"Parquet to Arrow batches, {size} B, {way}", count, ours, "decoding alone", peer, 0.85)
 
 
 def committing(loader: DedupDataLoader) -> Iterator[Any]:

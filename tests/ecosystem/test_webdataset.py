@@ -56,11 +56,11 @@ def test_resampled_shards_with_an_epoch_length_end(folder):
 
 @pytest.mark.parametrize("splitter", [wds.split_by_node, wds.single_node_only])
 def test_all_shards_are_excluded_whatever_the_rank(folder, monkeypatch, splitter):
-    from torch_dedup.sources.exclusion import load_excluded
+    from torch_dedup.sources.exclusion import Exclusion
 
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert len(load_excluded(wds.RoundRobin([shards(folder, nodesplitter=splitter)]), "__key__")) == len(NUMBERS)
+    assert len(Exclusion(wds.RoundRobin([shards(folder, nodesplitter=splitter)]), "__key__").digests) == len(NUMBERS)
 
 
 def test_detshuffle_depends_on_the_pass_alone(folder):

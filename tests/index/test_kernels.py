@@ -21,9 +21,7 @@ def run(folder, code, **variables):
         module.write_text(SUMS)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("NUMBA_")}
     command = [sys.executable, "-B", "-c", code]
-    done = subprocess.run(
-        command, cwd=folder, env=environment | variables, capture_output=True, text=True, timeout=120
-    )
+    done = subprocess.run(command, cwd=folder, env=environment | variables, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
 

@@ -15,7 +15,7 @@ from torch_dedup.pipeline.messages import (
     Hello,
     More,
     Offer,
-    Order,
+    Orders,
     Start,
     Weigh,
     Weights,
@@ -38,7 +38,7 @@ class Job:
         self.arbiter = Arbiter(self.ledger, len(streams), timeout=60)
         self.orders = defaultdict(deque)
         self.offered = Counter()
-        self.asked = {}
+        self.asked, self.sent = {}, {}
         self.first_workers = {}
         self.end = None
 
@@ -63,25 +63,32 @@ class Job:
             start = self.offered[rank, worker]
             records = stream[start : start + self.rng.choice([1, 3, 10, 100])]
             self.offered[rank, worker] += len(records)
-            answer = Offer(spread([self.key(record) for record in records]), last=not records)
+            answer = Offer(
+                spread([self.key(record) for record in records]), last=not records, bundle_size=self.rng.randint(1, 4)
+            )
         self.arbiter.hear(0, rank, worker, answer)
 
+    def _fronts(self, rank):
+        return [queue[0] for worker in range(len(self.streams[rank])) if (queue := self.orders[rank, worker])]
+
     def _take_mail(self):
+        moment = len(self.sent)
         for rank, mail in self.arbiter.advance().items():
             for worker, messages in mail.items():
                 for message in messages:
                     assert not isinstance(message, Abort), message
                     if isinstance(message, More | Weigh):
                         self.asked[rank, worker, type(message)] = message
-                    elif isinstance(message, Order):
-                        self.orders[rank, worker].append(message)
+                    elif isinstance(message, Orders):
+                        self.orders[rank, worker].extend(message.bundles())
+                        self.sent.update((order[0], moment) for order in message.orders)
                     elif isinstance(message, Start):
                         self.first_workers[rank], self.first_step = message.first_worker, message.step
                     elif isinstance(message, End):
                         self.end = message
 
     def _deliver(self):
-        """As each rank's DataLoader would: round-robin, and a step's parcels must come in a row."""
+        """As each rank's DataLoader would: a bundle from each worker in turn."""
         steps = [[None] * len(self.streams) for _ in range(self.end.step - self.first_step)]
         self.stats = {}
         for rank, lanes in enumerate(self.streams):
@@ -91,15 +98,18 @@ class Job:
             while rotation:
                 worker = rotation.popleft()
                 if self.orders[rank, worker]:
-                    delivered.append((self.orders[rank, worker].popleft(), lanes[worker]))
+                    bundle = self.orders[rank, worker].popleft()
+                    # The trainer waits only for a bundle that was sent no later than the step that it needs.
+                    wanted = min(self.sent[order.step] for queue in (bundle, *self._fronts(rank)) for order in queue)
+                    assert {self.sent[order.step] for order in bundle} == {wanted}
+                    delivered += [(order, lanes[worker]) for order in bundle]
                     rotation.append(worker)
             numbers = [order.step for order, _ in delivered]
-            assert numbers == sorted(numbers)
             assert sorted(set(numbers)) == list(range(self.first_step, self.first_step + len(set(numbers))))
             siblings = Counter(numbers)
             for order, stream in delivered:
                 assert order.siblings == siblings[order.step]
-                self.stats[order.step] = order.stats._replace(replayed=0)
+                self.stats[order.step] = order.stats[:-1]
                 if order.destination != NOBODY:
                     batch = [stream[position] for position in np.frombuffer(order.positions, np.int64)]
                     if order.spans:

@@ -348,3 +348,13 @@ def test_a_state_can_be_saved_from_a_signal_handler_during_a_fork():
     finally:
         forking._release()
     assert len(flat(train(resumed(state)))) == 100 - 16
+
+
+def test_tensors_of_any_kind_and_size_arrive_unchanged():
+    def tensors(_):
+        grid = torch.arange(6).reshape(2, 3)
+        return [grid.T, grid.bfloat16(), grid > 2, grid.to_sparse(), grid[:0], grid[1, 1], torch.ones(100_000)]
+
+    (batch,) = make([0], None, num_workers=1, collate_fn=tensors)
+    for got, sent in zip(batch, tensors(0), strict=True):
+        torch.testing.assert_close(got, sent)

@@ -14,7 +14,7 @@ from torch_dedup.hashing.values import encode
 
 # Columns are copied, and larger values gain nothing from company.
 _MAX_BLOCK_ITEMS = 1 << 20
-_MAX_BLOCK_BYTES = 1 << 24
+_MAX_VALUE_BYTES = 1 << 14
 
 
 def hash_array_records(rows: list[Any], fields: tuple[Field, ...] | None) -> NDArray[np.uint64] | None:
@@ -62,12 +62,12 @@ def _arrays(values: list[Any]) -> Frames | None:
 
 
 def _small_values(values: list[Any], depth: int) -> Frames | None:
-    tags, payloads, size = [], [], 0
+    tags, payloads = [], []
     for value in values:
         tag, payload = encode(value, depth)
         tags.append(tag)
         payloads.append(payload)
-        if (size := size + len(payload)) > _MAX_BLOCK_BYTES:
+        if len(payload) > _MAX_VALUE_BYTES:
             return None
     frames = Frames.of_payloads(0, payloads)
     frames.tags[:] = tags

@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from torch_dedup.errors import PeerError, SetupError
@@ -10,7 +11,6 @@ from torch_dedup.pipeline.backlog import Backlog, Screen
 from torch_dedup.pipeline.cursor import Cursor, Step
 from torch_dedup.pipeline.ledger import Ledger
 from torch_dedup.pipeline.messages import (
-    TRAINER,
     Abort,
     Connect,
     Failed,
@@ -22,13 +22,12 @@ from torch_dedup.pipeline.messages import (
     Stop,
     Weights,
 )
+from torch_dedup.pipeline.outbox import Mail, Outbox
 from torch_dedup.pipeline.ranks import missing_ranks
 from torch_dedup.pipeline.schedule import Schedule
 from torch_dedup.pipeline.sieve import make_sieve
 from torch_dedup.pipeline.watch import Watch
 from torch_dedup.sources.exclusion import Exclusion
-
-Outbox = dict[int, dict[int, list[Any]]]  # By rank, then by worker.
 
 
 class Arbiter:
@@ -45,13 +44,13 @@ class Arbiter:
         self._connected: set[tuple[int, int]] = set()
         self._schedule: Schedule | None = None
         self._changed: set[Backlog] = set()
-        self._outbox: Outbox = defaultdict(lambda: defaultdict(list))
+        self._outbox = Outbox()
 
     def hear(self, generation: int, rank: int, worker: int, message: Any) -> None:
         if isinstance(message, Here | Hello):
             if generation <= self.generation:
                 late = PeerError(f"Rank {rank} came too late: the others had stopped waiting for it.")
-                self._outbox[rank][TRAINER].append(self._last_abort or Abort(late))
+                self._outbox.tell(rank, self._last_abort or Abort(late))
                 return
             if not self._hellos:
                 self._deadline = time.monotonic() + self._timeout
@@ -66,6 +65,7 @@ class Arbiter:
             if isinstance(message, Offer):
                 self._watch.offered(lane, message)
                 lane.add(message)
+                self._outbox.bundle_sizes[rank][worker] = message.bundle_size
             elif isinstance(message, Weights):
                 lane.add_weights(message.documents)
             elif isinstance(message, Failed):
@@ -76,7 +76,7 @@ class Arbiter:
         """A rank has left, so no later generation can begin."""
         self._lost = self._lost or error
 
-    def advance(self) -> Outbox:
+    def advance(self) -> dict[int, Mail]:
         """Act on all that was heard, and hand out the messages for the current generation."""
         if self._hellos:
             self._meet()
@@ -92,8 +92,7 @@ class Arbiter:
                 self.abort(Abort(PeerError(schedule.awaited.failure), schedule.step))
             elif schedule.starved:
                 self._watch.starved()
-        outbox, self._outbox = self._outbox, defaultdict(lambda: defaultdict(list))
-        return outbox
+        return self._outbox.take()
 
     def cancel(self) -> None:
         """Stop planning, and free the set: the next `iter()` builds it again from the log."""
@@ -114,7 +113,7 @@ class Arbiter:
 
     def _tell_trainers(self, message: Any) -> None:
         for rank in range(self._ranks):
-            self._outbox[rank][TRAINER].append(message)
+            self._outbox.tell(rank, message)
 
     def _meet(self) -> None:
         generation = min(self._hellos)
@@ -132,7 +131,7 @@ class Arbiter:
 
     def _enter(self, generation: int) -> None:
         self.cancel()
-        self._outbox.clear()
+        self._outbox = Outbox()
         self.generation, self._last_abort = generation, None
         self._hellos.pop(generation, None)
 
@@ -158,11 +157,13 @@ class Arbiter:
                 "Resume with pack=Blocks(...), as it was saved."
             )
         self._ledger.head = cursor
+        for rank, workers in zip(readers, layout, strict=True):
+            self._outbox.bundle_sizes[rank] = dict.fromkeys(range(workers), 1)
         self._watch = Watch(rules, sum(layout), cursor.stats.records, self._ledger.size(rules.scope))
         self._schedule = Schedule(
             cursor,
             self._screen(rules, cursor),
-            lambda replica, worker, message: self._outbox[readers[replica]][worker].append(message),
+            lambda replica, worker: partial(self._outbox.add, readers[replica], worker),
             self._release,
         )
         self._changed = {lane for lanes in self._schedule.lanes for lane in lanes}
@@ -184,7 +185,7 @@ class Arbiter:
                 len({hellos[rank].workers for rank in readers}) == 1,
             )
             for rank in members:
-                self._outbox[rank][TRAINER].append(start)
+                self._outbox.tell(rank, start)
 
     @staticmethod
     def _tells_replays(rules: Rules, cursor: Cursor) -> bool:
@@ -207,8 +208,8 @@ class Arbiter:
             for rank in self._members[destination]:
                 if rank != sender and (sender, rank) not in self._connected:
                     self._connected.add((sender, rank))
-                    self._outbox[sender][TRAINER].append(Connect(rank))
-                    self._outbox[rank][TRAINER].append(Connect(sender))
+                    self._outbox.tell(sender, Connect(rank))
+                    self._outbox.tell(rank, Connect(sender))
 
 
 def _agreed_rules(hellos: list[Hello]) -> Rules:

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from torch_dedup.index import DigestSet
-from torch_dedup.pipeline.cursor import Place, Turn
+from torch_dedup.pipeline.cursor import Mark, Place, Turn
 from torch_dedup.pipeline.messages import (
     Bookmark,
     Digests,
-    DonePart,
     Duplicates,
     Integers,
     More,
@@ -46,7 +45,7 @@ class Screen:
 class Stretch:
     """The candidates of one offer, in order; `taken` of them have been judged."""
 
-    stop: int
+    stop: int  # 0 for records that a turn has put back.
     digests: Digests
     positions: Integers
     held: int = 0  # How many of the offer's records the lane still holds.
@@ -61,18 +60,17 @@ class Backlog:
         self._screen = screen
         self.stretches: deque[Stretch] = deque()
         self.offered = 0
-        self.walked = 0
+        self.walked = self.settled = 0
         self.fresh = resumed.fresh
         self.candidates = 0
         self.complete = False
         self.failure: str | None = None
-        self.put_off: int | None = None  # The first position that a turn kept and then gave back.
         self.audited_exclusions: set[int] = set()
         self._unscreened: list[Stretch] = []
         self._asked_at = -1
         self.weighing: Stretch | None = None
         self._mean_weight = 0.0
-        self._marks: deque[tuple[int, Bookmark | tuple[int, DonePart]]] = deque()
+        self._marks: deque[tuple[int, Mark]] = deque()
         self._exclusions: deque[Integers] = deque()
         self._excluded_offered = self._excluded_before_part = self._excluded_walked = 0
 
@@ -83,8 +81,8 @@ class Backlog:
 
     @property
     def caught_up(self) -> bool:
-        # A candidate from before the checkpoint shows that the source has changed its order.
-        return self.offered >= self.resumed.settled or self.complete or self.candidates > 0
+        # Many candidates from before the checkpoint show that the source has changed its order.
+        return self.offered >= self.resumed.settled or self.complete or self.candidates > 256
 
     def add(self, offer: Offer) -> None:
         self._note_marks(offer)
@@ -186,11 +184,15 @@ class Backlog:
     def put_back(self, digests: Digests, positions: Integers, weights: Integers) -> None:
         self.stretches.appendleft(Stretch(0, digests, positions, weights=weights))
         self.candidates += len(digests)
-        self.put_off = int(positions[0])
 
-    def end_turn(self, waiting: int) -> Turn:
-        settled = self.walked if self.put_off is None else self.put_off
-        self.put_off = None
+    def end_turn(self) -> Turn:
+        settled, waiting = self.walked, 0
+        for stretch in self.stretches:
+            if stretch.stop:
+                break
+            settled = min(settled, int(stretch.positions[stretch.taken]))
+            waiting += len(stretch.positions) - stretch.taken
+        self.settled = settled
         marks = []
         while self._marks and self._marks[0][0] <= settled:
             marks.append(self._marks.popleft()[1])
@@ -201,9 +203,7 @@ class Backlog:
             if count < len(positions):
                 self._exclusions.appendleft(positions[count:])
         excluded = max(self._excluded_walked, self.resumed.excluded)
-        return Turn(
-            self.replica, self.worker, Place(self.reached, settled, self.fresh, excluded, waiting), tuple(marks)
-        )
+        return self.replica, self.worker, (self.reached, settled, self.fresh, excluded, waiting), tuple(marks)
 
     def ask(self, records: int) -> None:
         if self._asked_at != self.offered and not self.complete:

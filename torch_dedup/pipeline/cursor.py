@@ -21,11 +21,10 @@ class Place(NamedTuple):
     waiting: int = 0
 
 
-class Turn(NamedTuple):
-    replica: int
-    worker: int
-    place: Place
-    marks: tuple[Bookmark | tuple[int, DonePart], ...]
+Mark = Bookmark | tuple[int, DonePart]
+# The replica, the worker, the fields of its `Place` afterwards, and the marks that it passed. Thousands wait at a
+# time, and the garbage collector ignores plain tuples.
+Turn = tuple[int, int, tuple[int, int, int, int, int], tuple[Mark, ...]]
 
 
 class Step(NamedTuple):
@@ -58,7 +57,7 @@ class Cursor:
         self.partial = step.partial
         for replica, worker, place, marks in step.turns:
             self.next_workers[replica] = (worker + 1) % self.layout[replica]
-            self.places[replica, worker] = place
+            self.places[replica, worker] = Place(*place)
             for mark in marks:
                 if isinstance(mark, Bookmark):
                     self.bookmarks[replica, worker] = mark

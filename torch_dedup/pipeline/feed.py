@@ -18,7 +18,8 @@ class Feed:
         """Waits until every rank has called `iter()`."""
         self._hub, self._generation, self._pid = hub, generation, os.getpid()
         self.closed = False
-        self._parcels: Iterator[Parcel] | None = None
+        self._parcels: Iterator[list[Parcel]] | None = None
+        self._pulled: dict[int, list[Parcel]] = {}  # By step.
         self._handed: dict[int, Parcel] = {}
         self._untaken: Counter[int] = Counter()
         self._end: End | None = None
@@ -36,7 +37,7 @@ class Feed:
         self._step = self.start.step
         self.stats: Stats = self.start.stats
 
-    def attach(self, launch: Callable[[], Iterator[Parcel]], pins: bool) -> None:
+    def attach(self, launch: Callable[[], Iterator[list[Parcel]]], pins: bool) -> None:
         self._pins = pins
         if self.start.members[self.start.replica][0] == self._hub.rank:
             self._parcels = launch()
@@ -62,23 +63,21 @@ class Feed:
         if self._abort is not None and self._abort.step == AT_ONCE:
             raise self._abort.error
         # Other ranks wait for these parcels, so all of the step's are pulled before this rank's is returned.
-        own, pulled = None, 0
-        while (parcel := self._pull()) is not None:
-            if parcel.step < self._step:
-                continue  # A placeholder, which moved the DataLoader on to the lane whose turn it is.
-            assert parcel.step == self._step, "The DataLoader has delivered out of turn."
-            if parcel.destination != NOBODY:
-                for rank in self.start.members[parcel.destination]:
-                    if rank == self._hub.rank:
-                        own = parcel
-                    else:
-                        self._hand_over(rank, parcel)
-            pulled += 1
-            if pulled == parcel.siblings:
+        while not (parcels := self._pulled.get(self._step, [])) or len(parcels) < parcels[0].siblings:
+            if (bundle := self._pull()) is None:
                 break
+            for parcel in bundle:
+                self._pulled.setdefault(parcel.step, []).append(parcel)
+        own = None
+        for parcel in self._pulled.pop(self._step, []):
+            for rank in () if parcel.destination == NOBODY else self.start.members[parcel.destination]:
+                if rank == self._hub.rank:
+                    own = parcel
+                else:
+                    self._hand_over(rank, parcel)
         return own or self._receive()
 
-    def _pull(self) -> Parcel | None:
+    def _pull(self) -> list[Parcel] | None:
         while self._parcels is not None:
             activity = self._hub.activity
             try:
@@ -143,6 +142,7 @@ class Feed:
             abort = Abort(PeerError(reason), self._step)
         self._hub.end(self._generation, abort)
         parcels, self._parcels = self._parcels, None
+        self._pulled.clear()
         self._handed.clear()
         # Left to the garbage collector, as a traceback would leave it, this takes five seconds a worker.
         if hasattr(parcels, "_shutdown_workers") and not getattr(parcels, "_persistent_workers", True):

@@ -172,7 +172,7 @@ class Hub:
             if rank == self.rank:
                 self._deliver(self._arbiter.generation, mail)
             elif self._link is not None:
-                self._link.send(rank, (self._arbiter.generation, dict(mail)))
+                self._link.send(rank, (self._arbiter.generation, mail))
         self._ledger.commit_until(self.committed)
 
     def _tick(self) -> None:

@@ -3,6 +3,7 @@
 import traceback
 from collections import deque
 from collections.abc import Iterator
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,9 @@ from torch_dedup.pipeline.messages import (
     Duplicates,
     Failed,
     More,
+    Offer,
     Order,
+    Orders,
     Parcel,
     Retain,
     Start,
@@ -26,6 +29,10 @@ from torch_dedup.pipeline.messages import (
 )
 from torch_dedup.pipeline.reader import Reader
 from torch_dedup.sources.base import Shard
+from torch_dedup.sources.chunks import Chunk
+
+_BUNDLE_SECONDS = 0.002
+_MOST_BUNDLED = 16
 
 
 class Lane:
@@ -59,25 +66,27 @@ class Lane:
         self._reader = Reader(dataset, shard, start.excluded_kinds, start.done_parts, start.bookmarks.get(worker))
         self._holdings = Holdings()
         self._maker = make_maker(dataset, batching, self._holdings, self._shield, start)
-        self._orders: deque[Order] = deque()
+        self._orders: deque[list[Order]] = deque()
         self._to_weigh: Weigh | None = None
-        self._wanted = 0
+        self._wanted, self._bundle_size = 0, 1
         self._offered = self._settled = self._refused = 0
         self._complete = self._stopped = False
         self._failure: Exception | None = None
 
-    def parcels(self, mail: list[list[Any]]) -> Iterator[Parcel]:
+    def parcels(self, mail: list[list[Any]]) -> Iterator[list[Parcel]]:
         self._read_mail(mail)
         if self._waits_a_round:
-            yield Parcel(step=-1)
+            yield []  # Moves the DataLoader on, towards the lane whose turn it is.
         while self._orders or not self._stopped:
             if len(self._orders) <= 2 and not self._stopped:
                 self._listen(wait=False)
                 if self._to_weigh is not None:
                     positions, self._to_weigh = self._to_weigh.positions, None
                     self._send(Weights(self._maker.weigh(positions)))
-            if self._orders:
-                yield self._fill(self._orders.popleft())
+            if self._orders and self._reader.reads_files and self._has_room and not self._complete:
+                self._offer()  # The chunk is decoded already, and the arbiter can judge it meanwhile.
+            elif self._orders:
+                yield self._fill_all(self._orders.popleft())
             elif self._stopped:
                 break
             elif not self._complete and (self._wanted or self._has_room):
@@ -95,10 +104,7 @@ class Lane:
     def _offer(self) -> None:
         size, self._wanted = max(self._wanted, self._settled, self._refused), 0
         try:
-            with self._shield:
-                generators.set_states(self._source_states)
-                offer, chunk = self._reader.read(size)
-                self._source_states = generators.get_states()
+            offer, chunk = self._reader.read(size) if self._reader.reads_files else self._read_user_source(size)
         except Exception as error:
             # It is raised after the batches that come before it, as it would be without reading ahead.
             self._failure, self._complete = error, True
@@ -108,14 +114,29 @@ class Lane:
         self._complete = offer.last
         if chunk is not None:
             self._holdings.add(self._offered, chunk, offer.digests)
-        self._send(offer)
+        self._send(offer._replace(bundle_size=self._bundle_size))
+
+    def _read_user_source(self, size: int) -> tuple[Offer, Chunk | None]:
+        with self._shield:
+            generators.set_states(self._source_states)
+            result = self._reader.read(size)
+            self._source_states = generators.get_states()
+        return result
+
+    def _fill_all(self, orders: list[Order]) -> list[Parcel]:
+        started = perf_counter()
+        parcels = [self._fill(order) for order in orders]
+        if any(order.destination != NOBODY for order in orders):
+            each = (perf_counter() - started) / len(orders)
+            self._bundle_size = max(1, int(_BUNDLE_SECONDS / max(each, _BUNDLE_SECONDS / _MOST_BUNDLED)))
+        return parcels
 
     def _fill(self, order: Order) -> Parcel:
         batch = None if order.destination == NOBODY else self._maker.make(order)
         if order.settled > self._settled:
             self._settled = order.settled
             self._holdings.release(order.settled)
-        return Parcel(order.step, order.destination, order.siblings, tuple(order.stats), batch)
+        return Parcel(order.step, order.destination, order.siblings, order.stats, batch)
 
     def _send(self, message: Any) -> None:
         try:
@@ -138,8 +159,8 @@ class Lane:
     def _read_mail(self, mail: list[list[Any]]) -> None:
         for messages in mail:
             for message in messages:
-                if isinstance(message, Order):
-                    self._orders.append(message)
+                if isinstance(message, Orders):
+                    self._orders.extend(message.bundles())
                 elif isinstance(message, Retain):
                     self._refused += self._holdings.retain(*message)
                 elif isinstance(message, More):

@@ -24,6 +24,7 @@ from torch_dedup.pipeline.messages import Failed, Parcel, Rules, Seeds, Stop
 from torch_dedup.pipeline.orphans import leave_nothing_behind
 from torch_dedup.pipeline.packing import Blocks
 from torch_dedup.pipeline.recognize import dedup_dataset_of
+from torch_dedup.pipeline.small_tensors import send_small_tensors_by_value
 
 _WORKER_SETTINGS = (
     "num_workers",
@@ -57,7 +58,7 @@ class Launcher:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_inner": None, "_expected": None}
 
-    def launch(self, address: Address, generation: int, seeds: Seeds) -> Iterator[Parcel]:
+    def launch(self, address: Address, generation: int, seeds: Seeds) -> Iterator[list[Parcel]]:
         loader = self.loader
         name = (address, generation, seeds)
         # Persistent workers count generations by themselves, so they serve only an unbroken series.
@@ -115,7 +116,7 @@ def _rules(dataset: DedupIterableDataset, loader: DataLoader[Any]) -> Rules:
     )
 
 
-class _Lanes(IterableDataset[Parcel]):
+class _Lanes(IterableDataset[list[Parcel]]):
     def __init__(
         self,
         dataset: DedupIterableDataset,
@@ -129,15 +130,16 @@ class _Lanes(IterableDataset[Parcel]):
         self._generation, self._init_worker, self._persistent = generation, init_worker, persistent
         self._roots: Seeds | None = None
 
-    def __iter__(self) -> Iterator[Parcel]:
+    def __iter__(self) -> Iterator[list[Parcel]]:
         self._generation += 1
         return self._parcels(self._generation - 1)
 
-    def _parcels(self, generation: int) -> Iterator[Parcel]:
+    def _parcels(self, generation: int) -> Iterator[list[Parcel]]:
         info = get_worker_info()
         worker, workers = (0, 1) if info is None else (info.id, info.num_workers)
         if info is not None and self._roots is None:
             leave_nothing_behind()
+            send_small_tensors_by_value()
         try:
             client = Client(self._address)
         except ConnectionError:

@@ -39,7 +39,7 @@ class Ledger:
             entry = self._ahead.popleft()
             if isinstance(entry, Cursor):
                 self._cursor = entry
-                if self._forgets:
+                if self._forgets and entry.pass_index > 1:
                     self._log.compact(entry.pass_index)
                 continue
             self._cursor.apply(entry)

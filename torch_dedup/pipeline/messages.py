@@ -5,6 +5,7 @@ A position is a record's index in its lane's stream for this pass. Records never
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -96,6 +97,7 @@ class Offer(NamedTuple):
     finished_part: tuple[int, DonePart] | None = None  # It ends before the skipped records.
     state: bytes | None = None  # The source's, before `digests`.
     last: bool = False
+    bundle_size: int = 1  # How many batches the lane makes in a moment.
 
 
 class More(NamedTuple):
@@ -125,7 +127,7 @@ class Duplicates(NamedTuple):
 
 
 class Order(NamedTuple):
-    """Make a batch. Arrays travel as int64 bytes, which pickle many times faster."""
+    """Make a batch. It travels as a plain tuple, and its arrays as int64 bytes, which pickle many times faster."""
 
     step: int
     destination: int  # A replica, or NOBODY.
@@ -133,7 +135,20 @@ class Order(NamedTuple):
     positions: bytes
     spans: bytes  # With packing: each document's first token and end.
     settled: int  # No later order names a position before this.
-    stats: Stats
+    stats: tuple[int, ...]
+
+
+class Orders(NamedTuple):
+    """The first `bundled` go into the DataLoader's items `size` at a time, and the others singly."""
+
+    orders: list[tuple[Any, ...]]
+    bundled: int
+    size: int
+
+    def bundles(self) -> list[list[Order]]:
+        orders = list(map(Order._make, self.orders))
+        starts = [*range(0, self.bundled, self.size), *range(self.bundled, len(orders) + 1)]
+        return [orders[start:stop] for start, stop in pairwise(starts)]
 
 
 class Stop(NamedTuple):
@@ -182,6 +197,9 @@ class Parcel:
     stats: tuple[int, ...] = ()
     batch: Any = None
     sender: int = -1
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parcel, (self.step, self.destination, self.siblings, self.stats, self.batch, self.sender)
 
     def pin_memory(self) -> "Parcel":
         from torch.utils.data._utils.pin_memory import pin_memory

@@ -13,6 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from torch_dedup.errors import DigestError, SetupError
 from torch_dedup.pipeline.messages import Bookmark, DonePart, Offer
+from torch_dedup.sources.adapt import is_instance
 from torch_dedup.sources.base import Part, Shard
 from torch_dedup.sources.chunker import Chunker
 from torch_dedup.sources.chunks import Chunk
@@ -42,6 +43,10 @@ class Reader:
         self._chunker: Chunker | None = None
         self._rows = 0
         self._state_checked = False
+        # Files are decoded ahead in a thread, never block for long, and use no global generator.
+        self.reads_files = is_instance(
+            dataset.source, "torch_dedup.sources.file_source", "FileSource"
+        ) and not callable(dataset.key)
         self.appetite = 1  # How many records one chunk of this source should have at most.
 
     def read(self, size: int) -> tuple[Offer, Chunk | None]:

@@ -6,7 +6,6 @@ of an earlier batch, and the lane whose turn it is has always been asked for its
 
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ import numpy as np
 from torch_dedup.pipeline.backlog import LEAD, Backlog, Screen
 from torch_dedup.pipeline.cursor import Cursor, Place, Step, Turn
 from torch_dedup.pipeline.filling import Batch, RecordFill, TokenFill
-from torch_dedup.pipeline.messages import NOBODY, Digests, End, Order, Stop
+from torch_dedup.pipeline.messages import NOBODY, Digests, End, Stop
 from torch_dedup.pipeline.tally import Tally
 
 # A lane gives up its turn after this many refusals in a row, so that an endless one cannot stall the rest.
@@ -26,7 +25,7 @@ _PACKED_PATIENCE = 256
 class Schedule:
     """Plans one pass from `cursor` on.
 
-    `send(replica, worker, message)` reaches a lane. `release(step, routes)` is told of each planned step, and of
+    `sender(replica, worker)` sends to a lane. `release(step, routes)` is told of each planned step, and of
     each (from, to) pair of replicas between which one of its batches must travel.
     """
 
@@ -34,7 +33,7 @@ class Schedule:
         self,
         cursor: Cursor,
         screen: Screen,
-        send: Callable[[int, int, Any], None],
+        sender: Callable[[int, int], Callable[[Any], None]],
         release: Callable[[Step, list[tuple[int, int]]], None],
     ) -> None:
         self._screen, self._rules, self._release = screen, screen.rules, release
@@ -45,7 +44,7 @@ class Schedule:
                     worker,
                     cursor.places.get((replica, worker), Place()),
                     screen,
-                    partial(send, replica, worker),
+                    sender(replica, worker),
                 )
                 for worker in range(workers)
             ]
@@ -133,7 +132,7 @@ class Schedule:
             if batch is None and exhausted:
                 self._ended.append(rotation.popleft())
                 continue
-            self._owed.append((lane, None if batch is None else len(self._batches), self._turns[-1].place.settled))
+            self._owed.append((lane, None if batch is None else len(self._batches), lane.settled))
             if batch is None:
                 self._strikes[lane] += 1
             else:
@@ -175,16 +174,14 @@ class Schedule:
         waits = rules.packing and not exhausted and lane.walked - lane.fresh < PATIENCE * _PACKED_PATIENCE
         if fill.room and (rules.drop_last or waits):
             batch, released = None, fill.give_back()
-            waiting = len(released)
             if exhausted:
                 self._tails.append(released)
         else:
             batch, self._partial = fill.batch(), fill.partial
             digests, positions = fill.finished()
-            waiting = int(lane.put_off is not None)
             self._digests.append(digests)
             self._tally.add_kept(lane, digests, positions)
-        turn = lane.end_turn(waiting)
+        turn = lane.end_turn()
         self._turns.append(turn)
         self._tally.add_turn(lane, turn)
         return batch
@@ -218,6 +215,7 @@ class Schedule:
         for lane, _, _ in self._owed:
             siblings[lane.replica] = siblings.get(lane.replica, 0) + 1
         stats = self._stats = self._tally.stats()
+        counts = tuple(stats)
         routes = []
         for lane, owed, settled in self._owed:
             destination, positions, spans = NOBODY, b"", b""
@@ -229,7 +227,7 @@ class Schedule:
                     b"" if batch.spans is None else batch.spans.tobytes(),
                 )
                 routes.append((lane.replica, destination))
-            lane.send(Order(self.step, destination, siblings[lane.replica], positions, spans, settled, stats))
+            lane.send((self.step, destination, siblings[lane.replica], positions, spans, settled, counts))  # An Order.
         for lane in self._ended:
             lane.send(Stop())
         digests = self._digests[0] if len(self._digests) == 1 else np.concatenate(self._digests)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from torch_dedup.pipeline.backlog import Backlog, Screen
-from torch_dedup.pipeline.cursor import Cursor, Place, Turn
+from torch_dedup.pipeline.cursor import Cursor, Turn
 from torch_dedup.pipeline.messages import Digests, Integers
 from torch_dedup.pipeline.sieve import CountingSieve
 from torch_dedup.pipeline.stats import Stats
@@ -18,7 +18,7 @@ class Tally:
 
     def __init__(self, cursor: Cursor, screen: Screen) -> None:
         self._saved, self._screen = cursor.stats, screen
-        self._lanes = {lane: (place, 0) for lane, place in cursor.places.items()}
+        self._lanes = {lane: (*place, 0) for lane, place in cursor.places.items()}
         self._reached = sum(place.walked for place in cursor.places.values())
         self._excluded = sum(place.excluded for place in cursor.places.values())
         self._waiting = sum(place.waiting for place in cursor.places.values())
@@ -27,12 +27,13 @@ class Tally:
         self.repeated = self._saved.repeated
 
     def add_turn(self, lane: Backlog, turn: Turn) -> None:
-        before, walked = self._lanes.get(turn[:2], (Place(), 0))
-        self._lanes[turn[:2]] = turn.place, lane.walked
-        self._reached += turn.place.walked - before.walked
-        self._excluded += turn.place.excluded - before.excluded
-        self._walked += lane.walked - walked
-        self._waiting += turn.place.waiting - before.waiting
+        reached, _, _, excluded, waiting = place = turn[2]
+        was_reached, _, _, was_excluded, was_waiting, was_walked = self._lanes.get(turn[:2], (0,) * 6)
+        self._lanes[turn[:2]] = *place, lane.walked
+        self._reached += reached - was_reached
+        self._excluded += excluded - was_excluded
+        self._waiting += waiting - was_waiting
+        self._walked += lane.walked - was_walked
 
     def add_kept(self, lane: Backlog, digests: Digests, positions: Integers) -> None:
         self._kept += len(digests)

@@ -57,10 +57,6 @@ class Exclusion:
         return f"{self._key} {len(self.digests)} {self._total % 2**64:x}"
 
 
-def load_excluded(exclude: Any, key: Key) -> DigestSet:
-    return Exclusion(exclude, key).digests
-
-
 def _listed(exclude: Any) -> list[Any]:
     if is_instance(exclude, "torch_dedup.pipeline.dataset", "DedupIterableDataset"):
         return [exclude.source]
