@@ -8,13 +8,15 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 NAMES = ["index", "hashing", "wrapper", "training", "arbiter", "resume", "offline", "files"]
+SCALES = {"offline": 10}  # The size for which its bars are set.
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(NAMES)}; all by default")
     for name in parser.parse_args().names or NAMES:
-        output = subprocess.check_output([sys.executable, "-m", f"benchmarks.{name}"], text=True)
+        command = [sys.executable, "-m", f"benchmarks.{name}", "--scale", str(SCALES.get(name, 1))]
+        output = subprocess.check_output(command, text=True)
         table = "".join(line for line in output.splitlines(keepends=True) if line.startswith("|"))
         print(table, flush=True)
         before, after = re.split(rf"(?<=<!-- {name} -->\n)(?:\|.*\n)*", PAGE.read_text())
