@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from datetime import date
+from decimal import Decimal
 from pathlib import Path
 
 import pyarrow as pa
@@ -182,6 +183,46 @@ def test_rows_become_the_json_that_python_would_write(tmp_path):
     with pytest.raises(SourceError, match=r"cannot hold bytes.*\.parquet"):
         copy(write(tmp_path / "c.parquet", [{"image": b"x"}]), tmp_path / "c.jsonl")
     assert not list(tmp_path.glob("*c.jsonl*"))
+
+
+@pytest.mark.parametrize("nest", [lambda value: value, lambda value: [{"b": value}]])
+def test_true_does_not_become_a_float_beside_nan(tmp_path, nest):
+    path = write(tmp_path / "a.jsonl", [{"a": nest(float("nan"))}, {"a": None}, {"a": nest(True)}])
+    with pytest.raises(SourceError, match="both booleans and numbers"):
+        copy(path, tmp_path / "o.parquet")
+
+
+@pytest.mark.parametrize("nest", [lambda value: value, lambda value: [{"b": value}]])
+@pytest.mark.parametrize("values", [(Decimal("12345678901234567890.12"), 1.5), (b"bytes", "text")])
+def test_files_of_different_types_are_not_joined_by_changing_values(tmp_path, values, nest):
+    paths = [write(tmp_path / f"{number}.parquet", [{"a": nest(value)}]) for number, value in enumerate(values)]
+    with pytest.raises(SourceError, match="column 'a' would change"):
+        copy(paths, tmp_path / "o.parquet")
+
+
+def test_records_without_fields_are_not_lost_in_parquet(tmp_path):
+    empty, other = write(tmp_path / "a.jsonl", [{}]), write(tmp_path / "b.jsonl", [{"a": 1}])
+    with pytest.raises(SourceError, match="without a field"):
+        copy(empty, tmp_path / "o.parquet")
+    copy([empty, other], tmp_path / "o.parquet")
+    assert pq.read_table(tmp_path / "o.parquet").to_pylist() == [{"a": None}, {"a": 1}]
+
+
+def test_nanoseconds_of_a_time_reach_json(tmp_path):
+    pq.write_table(pa.table({"a": pa.array([1, 2, None], pa.time64("ns"))}), tmp_path / "a.parquet")
+    copy(tmp_path / "a.parquet", tmp_path / "o.jsonl")
+    assert [row["a"] for row in FileSource(tmp_path / "o.jsonl")] == ["00:00:00.000000001", "00:00:00.000000002", None]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [pa.array([[(date(2020, 1, 1), 1)]], pa.map_(pa.date32(), pa.int8())), pa.array([b"\xff"]).view(pa.string())],
+    ids=["dates as names", "not UTF-8"],
+)
+def test_what_json_cannot_spell_is_refused(tmp_path, column):
+    pq.write_table(pa.table({"a": column}), tmp_path / "a.parquet")
+    with pytest.raises(SourceError, match="JSON cannot hold"):
+        copy(tmp_path / "a.parquet", tmp_path / "o.jsonl")
 
 
 def test_no_records_make_a_valid_empty_file(tmp_path):

@@ -26,6 +26,7 @@ from torch_dedup.offline.references import write_references
 from torch_dedup.sources.file_source import FileSource, PathLike
 from torch_dedup.sources.formats.listing import REFERENCES_SUFFIX, classify, list_files
 
+_OUTPUTS = ("parquet", None), ("jsonl", None), ("jsonl", "gzip"), ("jsonl", "zstd")
 _CHUNKS_AHEAD = 3
 _MOST_CHUNKS_IN_SEGMENT = 256  # So that a stretch of duplicates is not done twice after a kill.
 
@@ -74,7 +75,7 @@ def copy(
     format, compression = classify(os.fspath(output))
     if "://" in os.fspath(output):
         raise SetupError(f"The output must be a local file, not {output}. Upload it afterwards.")
-    if format not in ("parquet", "jsonl") or (format == "parquet" and compression):
+    if (format, compression) not in _OUTPUTS:
         raise SetupError(f"The output's name must end in .parquet, .jsonl, .jsonl.gz or .jsonl.zst: {output}")
     target = Path(output).expanduser()
     references = target.with_name(target.name + REFERENCES_SUFFIX)
@@ -148,6 +149,8 @@ class _Run:
         except SchemaTooNarrow:
             with closing(in_order(self._schemas, pieces, threads=self._inputs.threads, ahead=256)) as schemas:
                 schema = unify(schemas)
+        if not schema.names:
+            raise SourceError("Parquet cannot hold records without a field. Copy to a .jsonl file instead.")
         return self.to(ParquetOutput(schema), schema)
 
     def to(self, output: Output, schema: pa.Schema | None = None) -> Output:

@@ -15,7 +15,10 @@ from torch_dedup.kernels import kernel
 from torch_dedup.sources.chunks import Chunk, to_python
 from torch_dedup.sources.formats.json_scan import Ints, line_offsets
 from torch_dedup.sources.formats.jsonl import JsonChunk
+from torch_dedup.sources.formats.lines import strings
 from torch_dedup.sources.formats.search import LF, QUOTE, SPACE, Bytes, copy_bytes, find
+
+TEXT_TYPES = pa.string(), pa.large_string(), pa.string_view()
 
 
 class JsonLines(NamedTuple):
@@ -25,7 +28,12 @@ class JsonLines(NamedTuple):
     @classmethod
     def of(cls, chunk: Chunk) -> "JsonLines":
         if not isinstance(chunk, JsonChunk):
-            return cls(*_buffers(_encode_batch(chunk.arrow())))
+            data, offsets = _buffers(_encode_batch(chunk.arrow()))
+            try:
+                strings(data, offsets[[0, -1]]).validate(full=True)  # Parquet's readers take text on trust.
+            except pa.ArrowInvalid as error:
+                raise _no_json("non-UTF-8 text") from error
+            return cls(data, offsets)
         if not chunk.projection:
             return cls(*chunk.text())
         # Half a surrogate pair has no UTF-8, and this spells it as JSON does.
@@ -51,12 +59,13 @@ def _encode_batch(batch: pa.RecordBatch) -> pa.StringArray:
 def _encode_column(column: pa.Array) -> pa.StringArray:
     if pa.types.is_integer(column.type) or pa.types.is_boolean(column.type):
         return column.cast(pa.string())
-    if column.type not in (pa.string(), pa.large_string(), pa.string_view()):
+    if column.type not in TEXT_TYPES and column.type != pa.time64("ns"):  # Python's times stop at microseconds.
         try:
-            values = to_python(column)
-        except (KeyError, OverflowError, ValueError) as error:
+            return pa.array(map(_ENCODER.encode, to_python(column)), pa.string())
+        except SourceError:
+            raise
+        except (KeyError, OverflowError, TypeError, ValueError) as error:
             raise _no_json(column.type) from error
-        return pa.array(map(_ENCODER.encode, values), pa.string())
     data, offsets = _buffers(column.cast(pa.string()))
     text = np.empty(_ESCAPES.shape[1] * int(offsets[-1] - offsets[0]) + 2 * len(column), np.uint8)
     quoted_offsets = np.empty(len(offsets), np.int64)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from torch_dedup.errors import SourceError
 from torch_dedup.offline import footers
-from torch_dedup.offline.json_lines import JsonLines
+from torch_dedup.offline.json_lines import TEXT_TYPES, JsonLines
 from torch_dedup.sources.chunks import ArrowChunk, Chunk
 from torch_dedup.sources.formats.search import Bytes
 
@@ -78,6 +78,8 @@ class ParquetOutput:
 
     def convert(self, chunk: Chunk) -> pa.RecordBatch:
         batch = as_batch(chunk)
+        if not self.schema.names:  # Parquet would keep no rows without a column.
+            raise SchemaTooNarrow
         if batch.schema.equals(self.schema):
             return batch
         if not unify([self.schema, batch.schema]).equals(self.schema):
@@ -131,4 +133,20 @@ def unify(schemas: Iterable[pa.Schema]) -> pa.Schema:
 def _conform(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
     if field.name not in batch.schema.names:
         return pa.nulls(batch.num_rows, field.type)
-    return batch.column(field.name).cast(field.type)
+    column = batch.column(field.name)
+    if _changes_values(column.type, field.type):
+        raise pa.ArrowInvalid(f"column {field.name!r} would change from {column.type} to {field.type}")
+    return column.cast(field.type)
+
+
+def _changes_values(old: pa.DataType, new: pa.DataType) -> bool:
+    """Arrow's safe cast rounds decimals to floats, and turns text into bytes."""
+    if pa.types.is_dictionary(old) and pa.types.is_dictionary(new):
+        return _changes_values(old.value_type, new.value_type)
+    if pa.types.is_map(old):
+        return _changes_values(old.key_type, new.key_type) or _changes_values(old.item_type, new.item_type)
+    if pa.types.is_struct(old):
+        return any(_changes_values(field.type, new.field(field.name).type) for field in old)
+    if old.num_fields:
+        return any(_changes_values(old.field(i).type, new.field(i).type) for i in range(old.num_fields))
+    return (pa.types.is_decimal(old) and not pa.types.is_decimal(new)) or (old in TEXT_TYPES and new not in TEXT_TYPES)

@@ -36,7 +36,6 @@ class Columns:
         self._data, self._tokens = tape.data, tape.tokens
         self._cells_left = 2 * tape.data.size + 4096
         self._arrays_left = _MAX_ARRAYS
-        self.mixes_truth_and_floats = False
         self.odd: Flags = tape.roots < 0
         lines = np.arange(tape.roots.size, dtype=np.int32)
         try:
@@ -73,7 +72,6 @@ class Columns:
         tokens, size = self._tokens, values.size
         counts = np.zeros(json_scan.KINDS, np.int64)
         kind, kept, span = _keep_commonest(tokens, values, lines, self.odd, counts)
-        self.mixes_truth_and_floats |= bool(counts[json_scan.BOOL] and counts[json_scan.FLOAT])
         if not kept:
             return pa.nulls(size)
         valid = pa.py_buffer(np.packbits(values >= 0, bitorder="little")) if kept < size else None

@@ -72,9 +72,10 @@ class JsonChunk(Chunk):
             return columns.batch
         records = self.records()
         try:
-            if columns.mixes_truth_and_floats:
-                raise TypeError("a field holds both booleans and numbers")  # Arrow would make true 1.0.
-            return pa.RecordBatch.from_struct_array(pa.array(records))
+            rows = pa.array(records)
+            if _makes_truth_a_float(records, rows.type):
+                raise TypeError("a field holds both booleans and numbers")
+            return pa.RecordBatch.from_struct_array(rows)
         except (pa.ArrowException, TypeError, OverflowError, UnicodeError) as error:
             raise SourceError(
                 f"{self._place.file.path} does not fit into Arrow columns ({error}). Give each field one "
@@ -193,3 +194,13 @@ class JsonChunk(Chunk):
 
     def _error(self, row: int, problem: str) -> SourceError:
         return self._place.error(int(self._positions[row]), problem)
+
+
+def _makes_truth_a_float(values: list[Any], kind: pa.DataType) -> bool:
+    """Among floats, Arrow turns true into 1.0 without a word."""
+    if pa.types.is_struct(kind):
+        objects = list(filter(None, values))
+        return any(_makes_truth_a_float([each.get(name) for each in objects], kind[name].type) for name in kind.names)
+    if pa.types.is_list(kind):
+        return _makes_truth_a_float([item for each in values for item in each or ()], kind.value_type)
+    return pa.types.is_floating(kind) and bool in map(type, values)
