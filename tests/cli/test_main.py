@@ -7,6 +7,7 @@ import struct
 import subprocess
 import sys
 import termios
+import zipfile
 
 import pytest
 
@@ -95,6 +96,23 @@ def test_copy_says_what_it_wrote(run):
     assert json.loads(run("copy", "data", "o.parquet", "--overwrite", "--json"))["unique"] == 6
 
 
+@pytest.mark.parametrize("flags", ["", "--columns id,q", "--schema id=int64"])
+def test_options_that_describe_the_input_hide_no_excluded_record(run, tmp_path, flags):
+    (tmp_path / "in.csv").write_bytes("Title\nid,q\n1,é\n2,è\n3,ê\n4,b\n".encode("cp1252"))
+    write(tmp_path / "held/a.txt", [{"text": "é"}])
+    (tmp_path / "held/b.jsonl").write_bytes('{"q": "è"}\n'.encode())
+    (tmp_path / "held/c.csv").write_bytes("Title\nq\nê\n".encode("cp1252"))
+    run(*f"copy in.csv o.jsonl --key q --skip-lines 1 --encoding cp1252 --exclude held {flags}".split())
+    assert [row["q"] for row in FileSource("o.jsonl")] == ["b"]
+
+
+def test_a_damaged_member_of_an_archive_is_a_one_line_error(run, tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("a.txt", "intact\n")
+    (tmp_path / "a.zip").write_bytes((tmp_path / "a.zip").read_bytes().replace(b"intact", b"broken"))
+    assert "cannot be read as text: Bad CRC-32" in run("scan", "zip://a.txt::a.zip", status=2)
+
+
 def test_every_reading_option_has_a_flag(run, tmp_path):
     (tmp_path / "export").write_bytes('Title\n01\t"é\tx\n1\t"é\ty\n'.encode("cp1252"))
     flags = r"--format csv --delimiter \t --encoding cp1252 --skip-lines 1 --no-quoting --names n,t,u --columns n,t"
@@ -113,6 +131,12 @@ def test_every_reading_option_has_a_flag(run, tmp_path):
         ("scan data --plot a.txt", "must end in .png"),
         ("scan data --plot nowhere/a.png", "does not exist"),
         ("scan data --threads 0", "--threads must be at least 1"),
+        ("scan data --names=", "--names must name a column"),
+        ("scan data --encoding undefined", "There is no encoding 'undefined'"),
+        ("scan data --encoding utf-16", "Change --encoding."),
+        ("scan zip://*::test.txt", "cannot be listed: File is not a zip file"),
+        ("scan tar://*::test.txt", "cannot be listed"),
+        ("copy data o.jsonl.bz2", "must end in .parquet"),
         ("copy data o.csv", "must end in .parquet"),
         ("copy data/a.csv data/b.jsonl", "pass --overwrite."),
         ("copy data data/b.jsonl --overwrite", "one of the inputs"),
@@ -132,10 +156,14 @@ def test_wrong_usage_is_one_line_too(capsys):
 def test_help_loads_nothing_heavy_and_scan_loads_no_torch():
     code = """
 import contextlib, sys
+at_start = set(sys.modules)
 from torch_dedup.cli import main
-for command in [], ["scan"], ["copy"]:
+for command in "scan", "copy":
     with contextlib.suppress(SystemExit):
-        main([*command, "--help"])
+        main([command, "--help"])
+assert not {"dataclasses", "json", "platform", "shlex", "torch_dedup.cli.log"} & (set(sys.modules) - at_start)
+with contextlib.suppress(SystemExit):
+    main(["--help"])
 assert not {"numpy", "pyarrow", "numba", "torch"} & set(sys.modules)
 assert main(["scan", "data", "--key", "text", "--exclude", "test.txt"]) == 0
 assert not {"torch", "lightning", "matplotlib"} & set(sys.modules)

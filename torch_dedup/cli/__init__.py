@@ -5,14 +5,14 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 from typing import NoReturn
 
-from torch_dedup.cli import copy, files, log, scan
 from torch_dedup.errors import DedupError
 from torch_dedup.printing import printable
 
-# Each has `register(subcommands)`, which sets `run` on its parsers, and imports what is heavy only in `run`.
-_COMMANDS = (scan, copy, log, files)
+# Each module has `register(subcommands)`, which sets `run` on its parsers, and imports what is heavy only in `run`.
+_COMMANDS = "scan", "copy", "log", "files"
 
 
 class _Parser(argparse.ArgumentParser):
@@ -23,9 +23,10 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _Parser(prog="torch-dedup", description="Find duplicates, and ask what a checkpoint was trained on.")
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for command in _COMMANDS:
-        command.register(subcommands)
-    if not (sys.argv[1:] if argv is None else argv):
+    argv = sys.argv[1:] if argv is None else argv
+    for command in argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS:
+        import_module(f"{__name__}.{command}").register(subcommands)
+    if not argv:
         parser.print_help(sys.stderr)
         return 2
     arguments = parser.parse_args(argv)

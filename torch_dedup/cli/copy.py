@@ -1,9 +1,7 @@
 """`torch-dedup copy`: each distinct record once."""
 
 import argparse
-import json
 import sys
-from dataclasses import asdict
 
 from torch_dedup.cli import inputs
 from torch_dedup.printing import printable
@@ -28,6 +26,9 @@ def register(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]")
 @inputs.naming_flags()
 def _run(arguments: argparse.Namespace) -> int:
     source, exclude = inputs.open_inputs(arguments)
+    import json
+    from dataclasses import asdict
+
     from torch_dedup.offline.copying import copy
 
     options = {

@@ -4,7 +4,6 @@ import argparse
 import atexit
 import gc
 import os
-import platform
 import re
 import sys
 from collections.abc import Iterator
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
 # How to say on the command line what an error says in Python; the longer first.
 _FLAGS = {
     "header=[names] and skip_lines=1": "--names and --skip-lines 1",
+    "header=[names]": "--names",
     "exclude_key=": "--key",
     "FileSource has a schema=": "--schema is given",
     "quoting=False": "--no-quoting",
@@ -30,7 +30,6 @@ _FLAGS = {
     **{f"{name}=": f"--{name}" for name in ("columns", "delimiter", "encoding", "format", "key", "schema")},
     **{f"{name}=": f"--{name}" for name in ("exclude", "threads", "top")},
 }
-_PYTHON_OPTION = re.compile(rf"(?<!\S)({'|'.join(map(re.escape, _FLAGS))})(?![\w/])('?)")
 
 
 def add_paths(parser: argparse.ArgumentParser) -> None:
@@ -59,36 +58,52 @@ def add_options(parser: argparse.ArgumentParser, *, exclude: str) -> None:
 
 
 def open_inputs(arguments: argparse.Namespace) -> tuple["FileSource", list[Any] | None]:
-    """The files to read, and what to exclude. Excluded data is read with the same options."""
+    """The files to read, and what to exclude."""
     if "numpy" not in sys.modules:  # Otherwise this process is someone else's, and it is too late.
         _tune_process()
     from torch_dedup.offline.inputs import Several
     from torch_dedup.sources.file_source import FileSource
-    from torch_dedup.sources.formats.listing import classify
 
-    options: dict[str, Any] = {
-        "columns": arguments.columns,
-        "schema": arguments.schema and dict(arguments.schema),
+    schema = arguments.schema and dict(arguments.schema)
+    layout = _layout(arguments)
+    source = FileSource(arguments.paths, format=arguments.format, columns=arguments.columns, schema=schema, **layout)
+    excluded = [each for path in arguments.exclude or () for each in _open_excluded(path, arguments, source)]
+    return source, Several(excluded) or None
+
+
+def _layout(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {
         "delimiter": "\t" if arguments.delimiter == r"\t" else arguments.delimiter,
         "header": arguments.names or not arguments.no_header,
         "quoting": arguments.quoting,
         "skip_lines": arguments.skip_lines,
         "encoding": arguments.encoding,
     }
-    source = FileSource(arguments.paths, format=arguments.format, **options)
-    if not arguments.exclude:
-        return source, None
+
+
+def _open_excluded(path: str, arguments: argparse.Namespace, source: "FileSource") -> Iterator[Any]:
+    from torch_dedup.sources.file_source import FileSource
+    from torch_dedup.sources.formats.listing import classify, list_files
     from torch_dedup.wal import is_history
 
-    def open_excluded(path: str) -> Any:
-        if is_history(path):
-            return path
-        # --format overrides the names of excluded files only if it overrides the same in the inputs.
-        promised = classify(path)[0]
-        forced = promised is None or any(classify(file.path)[0] == promised for file in source.files)
-        return FileSource(path, format=arguments.format if forced else None, **options)
-
-    return source, Several(map(open_excluded, arguments.exclude))
+    if is_history(path):
+        yield path
+        return
+    # --format overrides the names of excluded files only if it overrides the same in the inputs.
+    promised = classify(path)[0]
+    forced = promised is None or any(classify(file.path)[0] == promised for file in source.files)
+    format = arguments.format if forced else None
+    files = list_files(path, format and source.files[0].format, {})
+    formats = dict.fromkeys(file.format for file in files)
+    for format in formats:
+        # The title or the encoding of a CSV input would drop or garble the records of a JSONL test set.
+        layout = _layout(arguments) if any(file.format == format for file in source.files) else {}
+        columns, schema = arguments.columns, dict(arguments.schema or ())
+        if arguments.key:  # Excluded data needs no other column, and a line of text stands for the key.
+            schema = {name: type for name, type in schema.items() if name in arguments.key}
+            columns = list(dict.fromkeys(arguments.key)) if (columns or schema) and format != "text" else None
+        paths = [path] if len(formats) == 1 else [file.path for file in files if file.format == format]
+        yield FileSource(paths, format=format, columns=columns, schema=schema or None, **layout)
 
 
 @contextmanager
@@ -97,7 +112,8 @@ def naming_flags() -> Iterator[None]:
     try:
         yield
     except DedupError as error:
-        message = _PYTHON_OPTION.sub(lambda match: _FLAGS[match[1]] + (match[2] and " '"), str(error))
+        option = rf"(?<!\S)({'|'.join(map(re.escape, _FLAGS))})(?![\w/])('?)"
+        message = re.sub(option, lambda match: _FLAGS[match[1]] + (match[2] and " '"), str(error))
         raise DedupError(message) from error
 
 
@@ -106,7 +122,7 @@ def _tune_process() -> None:
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin at first.
-    if sys.platform == "linux" and platform.machine() == "x86_64":
+    if sys.platform == "linux" and os.uname().machine == "x86_64":
         # Arrow's default allocator keeps some 50 MB a thread unused.
         os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "jemalloc")
 

@@ -1,9 +1,7 @@
 """`torch-dedup scan`: how many duplicates there are, and which."""
 
 import argparse
-import json
 import os
-import shlex
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
@@ -37,6 +35,8 @@ def register(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]")
 @inputs.naming_flags()
 def _run(arguments: argparse.Namespace) -> int:
     source, exclude = inputs.open_inputs(arguments)
+    import json
+
     from torch_dedup.offline.plotting import check_plot, plot
     from torch_dedup.offline.scanning import scan
 
@@ -55,6 +55,8 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _describe(report: "ScanReport", key: list[str] | None) -> Iterator[str]:
+    import shlex
+
     def share(count: int) -> str:
         rate = count / max(1, report.records)
         return "<0.1%" if 0 < rate < 0.0005 else ">99.9%" if 0.9995 <= rate < 1 else f"{rate:.1%}"

@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
-from torch_dedup.errors import SourceError
+from torch_dedup.errors import DedupError, SourceError
 from torch_dedup.sources.base import Part, Shard, Source
 from torch_dedup.sources.chunks import Chunk
 from torch_dedup.sources.formats import READERS
@@ -69,6 +69,8 @@ class FileSource(Source):
             encoding=_check_encoding(encoding),
             storage_options=dict(storage_options or {}),
         )
+        if not isinstance(self.options.header, bool) and not any(self.options.header):
+            raise SourceError(f"header=[names] must name a column, and is {header!r}.")
         if delimiter is not None and (len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n'):
             raise SourceError(f"delimiter= must be one ASCII character, such as ';', not {delimiter!r}.")
         if quoting is not None and not isinstance(quoting, bool):
@@ -158,7 +160,12 @@ def _for_each(function: Callable[[DataFile], T], files: Sequence[DataFile]) -> l
 def _naming(file: DataFile) -> Iterator[None]:
     try:
         yield
-    except (OSError, UnicodeError, pa.ArrowException) as error:
+    except DedupError:
+        raise
+    except Exception as error:
+        # Each of fsspec's file systems has errors of its own.
+        if file.is_local and not isinstance(error, OSError | UnicodeError | pa.ArrowException):
+            raise
         kind = f"{file.compression}-compressed {file.format}" if file.compression else file.format
         raise SourceError(
             f"{file.path} cannot be read as {kind}: {str(error).strip().rstrip('.')}. Check that the file is "
@@ -183,6 +190,6 @@ def _check_schema(schema: pa.Schema | Mapping[str, pa.DataType | str]) -> pa.Sch
 def _check_encoding(encoding: str) -> str:
     try:
         "".encode(encoding)
-    except LookupError as error:
+    except (LookupError, UnicodeError) as error:
         raise SourceError(f"There is no encoding {encoding!r}. Pass one such as 'cp1252' as encoding=.") from error
     return codecs.lookup(encoding).name.removesuffix("-sig")

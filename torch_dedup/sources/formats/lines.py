@@ -144,5 +144,8 @@ def _read_text(file: DataFile, options: ReadOptions) -> Iterator[bytes]:
         if options.encoding == "utf-8":
             yield from reads
         else:
-            for text in codecs.iterdecode(reads, options.encoding, "torch_dedup.mark"):
-                yield text.encode(errors="surrogatepass")
+            try:
+                for text in codecs.iterdecode(reads, options.encoding, "torch_dedup.mark"):
+                    yield text.encode(errors="surrogatepass")
+            except UnicodeError as error:  # UTF-16 and UTF-32 insist on a byte order mark.
+                raise SourceError(f"{file.path} is not {options.encoding} text ({error}). Change encoding=.") from error

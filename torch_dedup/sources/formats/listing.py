@@ -50,7 +50,9 @@ def list_files(pattern: str, format: str | None, storage_options: Mapping[str, A
     pattern = pattern.removeprefix("file://")
     try:
         found = sorted(_find_remote(pattern, storage_options) if _URL.match(pattern) else _find_local(pattern))
-    except OSError as error:
+    except SourceError:
+        raise
+    except Exception as error:  # Each of fsspec's file systems has its own, as for a lack of credentials.
         raise SourceError(f"{pattern} cannot be listed: {error}") from error
     if not found:
         raise SourceError(f"No data file is at {pattern}. Check the path: a file, a folder or a glob.")
