@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Any
 
 from torch_dedup import files
-from torch_dedup.printing import printable
+from torch_dedup.printing import byte_size, counted, printable
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "--catalog": {
@@ -86,7 +86,7 @@ def _scan(arguments: argparse.Namespace) -> int:
     if arguments.json:
         return _print_json(report, groups=_groups_as_json(report.streamed_groups()))
     _write(_groups_as_text(report.streamed_groups()))
-    return _finish(report.skipped, f"{_totals(report)}; {_size(report.bytes_saved)} to be saved")
+    return _finish(report.skipped, f"{_totals(report)}; {byte_size(report.bytes_saved)} to be saved")
 
 
 def _migrate(arguments: argparse.Namespace) -> int:
@@ -101,10 +101,10 @@ def _migrate(arguments: argparse.Namespace) -> int:
     )
     if arguments.json:
         return _print_json(report)
-    copied = f"{'would copy' if arguments.dry_run else 'copied'} {_count(report.copied, 'file')}"
+    copied = f"{'would copy' if arguments.dry_run else 'copied'} {counted(report.copied, 'file')}"
     return _finish(
         report.skipped,
-        f"{_totals(report)}; {copied} ({_size(report.bytes_copied)}), saving {_size(report.bytes_saved)}",
+        f"{_totals(report)}; {copied} ({byte_size(report.bytes_copied)}), saving {byte_size(report.bytes_saved)}",
     )
 
 
@@ -118,7 +118,7 @@ def _duplicates(arguments: argparse.Namespace) -> int:
         start = f'{{"hash": {json.dumps(first.file_hash)}, "size": {first.size}, "locations": ['
         _write(chain([start], _with_commas(map(json.dumps, locations)), ["]}\n"]))
     else:
-        _write(f"{_shown(location)}\n" for location in locations)
+        _write(f"{printable(location)}\n" for location in locations)
     return 0
 
 
@@ -126,7 +126,7 @@ def _verify(arguments: argparse.Namespace) -> int:
     report = files.verify(arguments.destination, source=arguments.source, trust_crc64=arguments.trust_crc64)
     if arguments.json:
         return _print_json(report)
-    summary = f"Checked {_count(report.files, 'file')} in {_count(report.copies, 'copy', 'copies')}"
+    summary = f"Checked {counted(report.files, 'file')} in {counted(report.copies, 'copy', 'copies')}"
     return _finish(report.problems, summary if report.problems else f"{summary}; all is well", "failed")
 
 
@@ -134,20 +134,20 @@ def _restore(arguments: argparse.Namespace) -> int:
     report = files.restore(arguments.destination, arguments.target, algorithm=arguments.algorithm)
     if arguments.json:
         return _print_json(report)
-    return _finish(report.skipped, f"Restored {_count(report.files, 'file')} ({_size(report.bytes)})")
+    return _finish(report.skipped, f"Restored {counted(report.files, 'file')} ({byte_size(report.bytes)})")
 
 
 def _signature(arguments: argparse.Namespace) -> int:
     for location in arguments.location:
-        print(f"{files.signature(location, arguments.algorithm)}  {_shown(location)}")
+        print(f"{files.signature(location, arguments.algorithm)}  {printable(location)}")
     return 0
 
 
 def _groups_as_text(groups: Iterable[tuple[str, int, Iterable[str]]]) -> Iterator[str]:
     for file_hash, size, locations in groups:
-        yield f"{file_hash}  {_size(size)} each\n"
+        yield f"{file_hash}  {byte_size(size)} each\n"
         for location in locations:
-            yield f"  {_shown(location)}\n"
+            yield f"  {printable(location)}\n"
 
 
 def _groups_as_json(groups: Iterable[tuple[str, int, Iterator[str]]]) -> Iterator[str]:
@@ -186,29 +186,13 @@ def _write(pieces: Iterable[str]) -> None:
 def _finish(problems: Any, summary: str, verb: str = "skipped") -> int:
     sys.stdout.flush()
     for location, reason in problems:
-        print(f"{verb}: {_shown(location)}: {_shown(reason)}", file=sys.stderr)
+        print(f"{verb}: {printable(location)}: {printable(reason)}", file=sys.stderr)
     print(f"{summary}; {len(problems):,} {verb}." if problems else f"{summary}.")
     return 1 if problems else 0
 
 
 def _totals(report: Any) -> str:
     return (
-        f"{_count(report.files, 'file')} ({_size(report.bytes)}): {report.unique:,} unique, "
-        f"{_count(report.duplicates, 'duplicate')}"
+        f"{counted(report.files, 'file')} ({byte_size(report.bytes)}): {report.unique:,} unique, "
+        f"{counted(report.duplicates, 'duplicate')}"
     )
-
-
-def _count(number: int, one: str, many: str = "") -> str:
-    return f"{number:,} {one if number == 1 else many or one + 's'}"
-
-
-def _size(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if size < 999.95:
-            return f"{size:.0f} B" if unit == "B" else f"{size:.1f} {unit}"
-        size /= 1000
-    return f"{size:,.1f} PB"
-
-
-def _shown(text: str) -> str:
-    return text if text.isprintable() else printable(text)

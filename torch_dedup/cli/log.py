@@ -11,7 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch_dedup.errors import DedupError, SourceError
-from torch_dedup.printing import printable
+from torch_dedup.printing import byte_size, counted, printable
 
 if TYPE_CHECKING:
     from torch_dedup.wal.audit import PassInfo, Progress
@@ -88,7 +88,7 @@ def _info(arguments: argparse.Namespace) -> int:
     if arguments.json:
         _print_json(dataclasses.asdict(found))
         return 0
-    holds = _many(len(found.loaders), "loader") if found.loaders else _many(len(found.runs), "run")
+    holds = counted(len(found.loaders), "loader") if found.loaders else counted(len(found.runs), "run")
     _say(f"{found.path}: {holds}")
     for loader in found.loaders:
         saved = {"pass": loader.pass_index, "step": loader.step, "global step": loader.global_step}
@@ -98,7 +98,7 @@ def _info(arguments: argparse.Namespace) -> int:
         _field("key", loader.key)
         _field("saved at", ", ".join(f"{name} {n:,}" for name, n in saved.items() if n is not None))
         _field("counts", ", ".join(f"{name} {n:,}" for name, n in loader.stats.items() if n))
-        _field("log", f"{_many(loader.digests, 'digest')}, {_size(loader.bytes)}")
+        _field("log", f"{counted(loader.digests, 'digest')}, {byte_size(loader.bytes)}")
         _field("kept in", " and ".join(map(str, places)))
         if loader.compacted_before:
             _field("note", f"passes before {loader.compacted_before} hold only each record's first commit")
@@ -109,8 +109,10 @@ def _info(arguments: argparse.Namespace) -> int:
         _field("key", run.key)
         if run.resumed:
             fork = f"; a fork, without its last {run.left_behind:,}" if run.left_behind else ""
-            _field("resumed", f"{run.resumed} after {_many(run.inherited_digests, 'digest')}{fork}")
-        _field("wrote", f"{_many(run.digests, 'digest')}, {_size(run.bytes)} in {_many(run.segments, 'segment')}")
+            _field("resumed", f"{run.resumed} after {counted(run.inherited_digests, 'digest')}{fork}")
+        _field(
+            "wrote", f"{counted(run.digests, 'digest')}, {byte_size(run.bytes)} in {counted(run.segments, 'segment')}"
+        )
         _say_passes(run.passes)
     return 0
 
@@ -120,7 +122,7 @@ def _say_passes(passes: Sequence["PassInfo"]) -> None:
     for number, each in enumerate(passes):
         if number not in hidden:
             steps = f"steps {each.first_step:,} to {each.last_step:,}"
-            _field(f"pass {each.pass_index}", f"{_many(each.digests, 'digest')}, {steps}")
+            _field(f"pass {each.pass_index}", f"{counted(each.digests, 'digest')}, {steps}")
         elif number == hidden[0]:
             _field("...", f"{len(hidden):,} more; --json lists them")
 
@@ -136,8 +138,8 @@ def _verify(arguments: argparse.Namespace) -> int:
         for kind, lines in (("problem", verdict.problems), ("note", verdict.notes)):
             for line in lines:
                 _say(f"{kind}: {line}")
-        state = "intact" if verdict.ok else _many(len(verdict.problems), "problem")
-        checked = f"{_many(verdict.frames, 'good frame')}, {_many(verdict.digests, 'digest')}"
+        state = "intact" if verdict.ok else counted(len(verdict.problems), "problem")
+        checked = f"{counted(verdict.frames, 'good frame')}, {counted(verdict.digests, 'digest')}"
         _say(f"{verdict.path}: {state}; {checked}")
     return 0 if verdict.ok else 1
 
@@ -170,7 +172,7 @@ def _find(arguments: argparse.Namespace) -> int:
         shown = rows.tolist() if arguments.file else list(range(total))
         _say_matches(found, shown, _records_at(records, shown))
         rest = f"; the first {len(rows):,} are listed" if arguments.file and 0 < len(rows) < trained else ""
-        _say(f"{trained:,} of {_many(total, 'record')} trained on{rest}")
+        _say(f"{trained:,} of {counted(total, 'record')} trained on{rest}")
         for note in notes:
             _say(f"note: {note}")
     return 0 if trained else 1
@@ -224,16 +226,16 @@ def _prune(arguments: argparse.Namespace) -> int:
     if arguments.json:
         _print_json(dataclasses.asdict(done))
         return 0
-    _say(f"{done.folder} serves {_many(len(done.checkpoints), 'checkpoint')}:")
+    _say(f"{done.folder} serves {counted(len(done.checkpoints), 'checkpoint')}:")
     for checkpoint in done.checkpoints:
         _say(f"  {checkpoint}")
     verb = "removed" if done.deleted else "would remove"
     for fate in done.kept:
         if fate.reason.removesuffix(" needs it") not in done.checkpoints:
-            _say(f"keeping {fate.name} ({_size(fate.bytes)}): {fate.reason}")
+            _say(f"keeping {fate.name} ({byte_size(fate.bytes)}): {fate.reason}")
     for fate in done.unneeded:
-        _say(f"{verb} {fate.name} ({_size(fate.bytes)})")
-    freed = f"{_many(len(done.unneeded), 'segment')} ({_size(sum(fate.bytes for fate in done.unneeded))})"
+        _say(f"{verb} {fate.name} ({byte_size(fate.bytes)})")
+    freed = f"{counted(len(done.unneeded), 'segment')} ({byte_size(sum(fate.bytes for fate in done.unneeded))})"
     _say(f"{verb} {freed}, keeping {len(done.kept):,}")
     if done.unneeded and not done.deleted:
         _say("Add --delete to do so. If checkpoints elsewhere use this log, name them with --keep.")
@@ -259,15 +261,3 @@ def _field(name: str, value: str) -> None:
 
 def _print_json(value: Any) -> None:
     print(json.dumps(value))
-
-
-def _many(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
-def _size(size: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if size < 1000:
-            return f"{size:.{int(unit != 'B')}f} {unit}"
-        size /= 1000
-    return f"{size:.1f} TB"
