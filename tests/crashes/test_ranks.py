@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from tests.probe import QUIET, Fuse, Probe, Scenario, check, lane_share, pl, train, with_duplicates
+from tests.probe import QUIET, Fuse, Probe, Scenario, ValidatingProbe, check, lane_share, pl, train, with_duplicates
 from tests.processes import Job, free_port
 from torch_dedup import DedupCallback, DedupDataLoader, DedupIterableDataset
 from torch_dedup.errors import PeerError, SetupError
@@ -170,6 +170,24 @@ def test_a_rank_that_freezes_is_named():
     job.processes[0].join(120)
     job.kill()
     assert job.wait()[0] == 0, job.output()
+
+
+class TwoRanksAReplica(pl.strategies.DDPStrategy):
+    @property
+    def distributed_sampler_kwargs(self):
+        return {"num_replicas": 2, "rank": self.global_rank // 2}
+
+
+def fit_and_validate_in_replicas():
+    model, options = ValidatingProbe(64), {"enable_checkpointing": False, "num_sanity_val_steps": 0, **QUIET}
+    trainer = pl.Trainer(callbacks=[DedupCallback()], max_epochs=1, devices=3, strategy=TwoRanksAReplica(), **options)
+    trainer.fit(model, *(DataLoader(DedupIterableDataset([*range(64)] * 2), batch_size=4) for _ in range(2)))
+    for first, twin, other in (everyone(flat([model.batches])), everyone(model.validated)):
+        assert first == twin and sorted(first + other) == list(range(64))
+
+
+def test_ranks_of_one_replica_get_the_same_training_and_validation_batches_under_lightning():
+    Job(fit_and_validate_in_replicas, ranks=3).succeed()
 
 
 def fit_with_launcher(folder, strategy, resume):

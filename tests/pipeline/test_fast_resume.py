@@ -1,3 +1,5 @@
+import re
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -10,6 +12,7 @@ from torch_dedup import FileSource
 from torch_dedup.errors import SetupError, SourceError
 
 RECORDS = with_duplicates(1000)
+ALL_DISTINCT = range(1000)
 BY_ID = {"transform": lambda row: row["id"]}
 
 
@@ -94,6 +97,14 @@ def test_a_stateful_source_is_fast_forwarded_on_request(workers, later_workers):
         assert batches == train(loader) and source.read < len(RECORDS)
     replayed = Stateful()
     assert flat(done + train(resumed(state, replayed, 10))) == list(range(1000)) and replayed.read == len(RECORDS)
+
+
+def test_a_replay_shows_its_progress(monkeypatch, capfd):
+    monkeypatch.setattr("torch_dedup.pipeline.watch._BAR_DELAY_SECONDS", 0)
+    loader = make(ALL_DISTINCT, 100)
+    train(loader, 5)
+    train(resumed(saved(loader), ALL_DISTINCT, 100))
+    assert re.search(r"replaying to the checkpoint.*/500", capfd.readouterr().err)
 
 
 def test_a_source_state_that_would_need_unpickling_is_refused():

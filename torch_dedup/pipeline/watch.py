@@ -14,6 +14,7 @@ from torch_dedup.pipeline.schedule import PATIENCE
 
 _SAMPLE = 1 << 16
 _HEAD = 16
+_BAR_DELAY_SECONDS = 2
 
 
 class Watch:
@@ -32,7 +33,7 @@ class Watch:
                 total=to_replay,
                 unit=" records",
                 unit_scale=True,
-                delay=2,
+                delay=_BAR_DELAY_SECONDS,
                 leave=False,
                 mininterval=0.2 if sys.stderr.isatty() else 10,
             )
