@@ -216,8 +216,12 @@ def test_nanoseconds_of_a_time_reach_json(tmp_path):
 
 @pytest.mark.parametrize(
     "column",
-    [pa.array([[(date(2020, 1, 1), 1)]], pa.map_(pa.date32(), pa.int8())), pa.array([b"\xff"]).view(pa.string())],
-    ids=["dates as names", "not UTF-8"],
+    [
+        pa.array([[(date(2020, 1, 1), 1)]], pa.map_(pa.date32(), pa.int8())),
+        pa.array([b"\xff"]).view(pa.string()),
+        pa.array([[1]], pa.list_(pa.time64("ns"))),
+    ],
+    ids=["dates as names", "not UTF-8", "nested nanoseconds"],
 )
 def test_what_json_cannot_spell_is_refused(tmp_path, column):
     pq.write_table(pa.table({"a": column}), tmp_path / "a.parquet")

@@ -95,6 +95,8 @@ def copy(
             for file, count in segment.records:
                 per_file[file] += count
         write_references(journal.folder / "references", journal.read_ledger, inputs.paths, per_file)
+        with open(journal.folder / "references", "rb") as written:
+            os.fsync(written.fileno())
         os.replace(journal.folder / "references", references)
         journal.publish(tail, target)
     kept, duplicates, excluded = run.fates.tolist()

@@ -120,6 +120,7 @@ class Journal(ExitStack):
     def publish(self, tail: bytes, target: Path) -> None:
         self._output.write(tail)
         self._output.flush()
+        os.fsync(self._output.fileno())  # Or a power cut could leave a short file under the final name.
         os.replace(self.output_path, target)
         self.discard()
 

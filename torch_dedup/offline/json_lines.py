@@ -60,6 +60,8 @@ def _encode_column(column: pa.Array) -> pa.StringArray:
     if pa.types.is_integer(column.type) or pa.types.is_boolean(column.type):
         return column.cast(pa.string())
     if column.type not in TEXT_TYPES and column.type != pa.time64("ns"):  # Python's times stop at microseconds.
+        if "time64[ns]" in str(column.type):
+            raise _no_json(column.type)
         try:
             return pa.array(map(_ENCODER.encode, to_python(column)), pa.string())
         except SourceError:
