@@ -9,7 +9,7 @@ import pytest
 
 from tests.files.helpers import PREFIX, Folder, assert_migrated, copies, crc64_twin, noise, references, sample_tree
 from torch_dedup.errors import LogError, SetupError
-from torch_dedup.files import duplicates, migrate, migration, restore, verify
+from torch_dedup.files import duplicates, migrate, migration, restore, scan, verify
 from torch_dedup.files.election import Election
 from torch_dedup.files.entry import FileError
 
@@ -203,7 +203,7 @@ def test_restore_brings_back_modes_times_links_and_empty_folders(place, store):
     source = place().put({"run.sh": b"same", "private/key": b"secret", "twin": b"same", odd: b"latin"})
     (source.path / "void").mkdir()
     os.symlink("../elsewhere", source.path / "link")
-    for name, mode in {"run.sh": 0o755, "twin": 0o600, "private": 0o700}.items():
+    for name, mode in {"run.sh": 0o755, "twin": 0o600, "private": 0o700, "void": 0o3775}.items():
         os.chmod(source.path / name, mode)
     os.utime(source.path / "twin", ns=(0, 10**18))
     destination, target = place(store), place()
@@ -323,3 +323,60 @@ def test_runs_on_changing_sources_agree_with_a_model(place, seed):
         contents |= set(model.values())
         assert references(destination) == model
         assert sorted(copies(destination).values()) == sorted(contents)
+
+
+@pytest.mark.parametrize("hashed", [False, True])
+def test_a_run_without_trust_replaces_a_crc_twin_that_a_trusting_run_adopted(place, hashed):
+    data = noise(PREFIX + 100)
+    files = {"a": data} | ({"b": data} if hashed else {})
+    source, destination = place().put(files), place().put({"a": crc64_twin(data)})
+    scan(source.url)
+    assert migrate(source.url, destination.url, trust_crc64=True).copied == 0
+    assert not verify(destination.url).problems
+    assert migrate(source.url, destination.url).copied == 1
+    assert references(destination) == {f"{source.url}/{name}": data for name in files}
+
+
+def test_a_source_that_holds_the_catalog_passes_verification(place):
+    source, destination, target = place().put({"a": b"x"}), place(), place()
+    assert migrate(source.url, destination.url, catalog=source.path / "catalog").files == 1
+    assert list(verify(destination.url, source=source.url).problems) == []
+    assert not restore(destination.url, target.url).skipped
+    assert target.everything() == {"a": b"x"}
+
+
+@pytest.mark.parametrize("data", [b"1", b"12", noise(5000)], ids=len)
+def test_a_file_that_is_named_as_the_catalog_by_mistake_is_left_alone(place, data):
+    source = place().put({"a": data})
+    with pytest.raises(LogError, match="as a catalog"):
+        migrate(source.url, place().url, catalog=source.path / "a")
+    assert source.everything() == {"a": data}
+
+
+def test_a_private_folders_files_stay_private_in_a_destination_whose_folders_are_open(place):
+    first, destination = place().put({"home/taken": b"public"}), place()
+    second = place().put({"home/diary": b"dear diary", "home/taken": b"secret", "open": b"for all"})
+    for source in (first, second):
+        for path in (source.path, *source.path.rglob("*")):
+            os.chmod(path, 0o755)
+    os.chmod(second.path / "home", 0o700)
+    for source in (first, second):
+        migrate(source.url, destination.url)
+    rights = {data: (destination.path / name).stat().st_mode & 0o077 for name, data in copies(destination).items()}
+    assert rights == {b"public": 0o055, b"for all": 0o055, b"dear diary": 0, b"secret": 0}
+    assert (destination.path / ".torch-dedup").stat().st_mode & 0o077 == 0
+    target = place()
+    restore(destination.url, target.url)
+    assert (target.path / second.path.name / "home/diary").stat().st_mode & 0o777 == 0o755
+
+
+@pytest.mark.parametrize("damage", [{"link": "a\0"}, {"link": "\ud800"}, {"copy": "\ud800"}, {"mtime_ns": 10**30}])
+def test_a_manifest_value_that_no_file_system_takes_is_refused(place, damage):
+    source, destination = place().put({"a": b"x"}), place()
+    os.symlink("a", source.path / "b")
+    migrate(source.url, destination.url)
+    manifest = destination.path / ".torch-dedup/manifests/000001.jsonl"
+    lines = map(json.loads, manifest.read_text().splitlines())
+    manifest.write_text("\n".join(json.dumps(x | damage if damage.keys() <= x.keys() else x) for x in lines))
+    with pytest.raises(LogError, match="Cannot read the manifest"):
+        restore(destination.url, place().url)

@@ -4,6 +4,8 @@ import itertools
 import random
 
 import pytest
+import urllib3
+from botocore.response import StreamingBody
 from werkzeug.wrappers import Response
 
 from tests.files.helpers import (
@@ -330,3 +332,37 @@ def test_an_upload_is_read_back_from_a_server_that_ignores_its_checksum(place, w
     assert (location, "another checksum" in reason) == (f"{source.url}/bad", True)
     wire.interfere = None
     assert references(destination) == {f"{source.url}/good": b"intact"}
+
+
+def test_a_download_that_a_tls_error_ends_is_resumed(place, monkeypatch):
+    files = {"a": noise(5000)}
+    source, destination = place("s3").put(files), place()
+    read, failures = StreamingBody.read, [urllib3.exceptions.SSLError("bad record mac")]
+
+    def flaky(body, amt=None):
+        if failures:
+            raise failures.pop()
+        return read(body, amt)
+
+    monkeypatch.setattr(StreamingBody, "read", flaky)
+    assert not migrate(source.url, destination.url).skipped
+    assert not failures
+    assert_migrated(files, source, destination)
+
+
+def test_a_web_server_is_not_taken_for_an_empty_bucket_or_a_table(place, wire):
+    wire.interfere = lambda *_: Response("<html>Welcome</html>")
+    for job in (
+        lambda: scan("s3://bucket"),
+        lambda: signature("s3://bucket/key"),
+        lambda: scan(place().put({"a": b"x"}).url, catalog="dynamodb://table"),
+    ):
+        with pytest.raises(SetupError, match="does not answer as"):
+            job()
+
+
+def test_a_prefix_or_key_that_is_not_utf8_is_refused(place):
+    odd = f"{place('s3').url}/caf\udce9"
+    for job in (scan, signature, verify, lambda name: migrate(place().put({"a": b"x"}).url, name)):
+        with pytest.raises(SetupError, match="not UTF-8"):
+            job(odd)

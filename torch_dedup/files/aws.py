@@ -10,13 +10,28 @@ try:
     import boto3
     from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError
+    from urllib3.exceptions import HTTPError
 except ImportError as error:
     raise SetupError("S3 and DynamoDB need boto3. Install the `aws` extra.") from error
 
-__all__ = ["ATTEMPTS", "BotoCoreError", "ClientError", "back_off", "call", "client", "code", "unreachable"]
+__all__ = [
+    "ATTEMPTS",
+    "BROKEN_OFF",
+    "BotoCoreError",
+    "ClientError",
+    "back_off",
+    "call",
+    "client",
+    "code",
+    "unreachable",
+]
 
 ATTEMPTS = 20  # Some minutes' worth.
 _THROTTLED = ("ProvisionedThroughputExceededException", "RequestLimitExceeded", "ThrottlingException")
+# What reading a body may raise. botocore lets urllib3's TLS errors through.
+BROKEN_OFF = (BotoCoreError, HTTPError, OSError)
+# botocore reads any web page as an answer with no fields, which would pass for an empty bucket.
+_SURE_FIELDS = {"list_objects_v2": "IsTruncated", "head_object": "ETag", "describe_table": "Table"}
 
 
 def client(service: str) -> Any:
@@ -37,12 +52,21 @@ def call(client: Any, operation: str, parameters: dict[str, Any]) -> Any:
     attempt = 0
     while True:
         try:
-            return getattr(client, operation)(**parameters)
+            answer = getattr(client, operation)(**parameters)
+        except UnicodeEncodeError as error:
+            raise SetupError(f"{error.object!r} is not UTF-8, as a name on AWS must be. Choose another.") from error
         except ClientError as error:
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode")
             attempt += 1
             if attempt == ATTEMPTS or not (status in (429, 500, 502, 503, 504) or code(error) in _THROTTLED):
                 raise
+        else:
+            if operation in _SURE_FIELDS and _SURE_FIELDS[operation] not in answer:
+                raise SetupError(
+                    f"{client.meta.endpoint_url} does not answer as {client.meta.service_model.service_id} does. "
+                    "Check AWS_ENDPOINT_URL."
+                )
+            return answer
         back_off(attempt)
 
 

@@ -26,6 +26,7 @@ from torch_dedup.files.manifest import FOLDER
 from torch_dedup.files.signatures import proof
 from torch_dedup.files.stores import Stores
 from torch_dedup.files.stores.base import Taken
+from torch_dedup.files.stores.local import shielded
 
 _SPARE_NAMES = 4
 _FREE = "free"
@@ -89,7 +90,9 @@ class Election:
                 except FileError:
                     self._catalog.swap(key, claimed, json.dumps(claim | {"worker": None}))
                     raise
-                if self._catalog.swap(key, claimed, json.dumps({"copy": copy, "origin": origin, "next": kind})):
+                # A file that was adopted on a CRC's word is not known to have this content.
+                known = origin if is_new or not self._trust_crc64 else None
+                if self._catalog.swap(key, claimed, json.dumps({"copy": copy, "origin": known, "next": kind})):
                     return copy, is_new
 
     def _next_kind(self, cheap: Sequence[str], way: dict[str, str]) -> str | None:
@@ -161,6 +164,7 @@ class Election:
 
     def _make(self, entry: Entry, wanted: str, origin: str) -> tuple[Copy, bool]:
         attributes = self._stores.at(entry.location).attributes(entry.version)
+        attributes = shielded(attributes, entry.location, wanted.count("/") + 1)
         for path in self._paths(wanted, origin):
             if not self._stores.at(self._root).can_hold(self._root, path):
                 continue
@@ -187,5 +191,6 @@ class Election:
             # An equal file that is there already will do, unless it is a hard link to the source.
             apart = found and (is_remote(found.location) or found.version != entry.version)
             if found and apart and self._proven_equal(entry, found):
-                return Copy(path, found.size, found.version, found.signatures | entry.signatures), False
+                shared = {} if self._trust_crc64 else entry.signatures
+                return Copy(path, found.size, found.version, found.signatures | shared), False
         raise FileError(f"no name in {self._root} is free for its copy")

@@ -52,7 +52,7 @@ class Inventory:
     """Tables:
 
     - `batches`, and after `unpack` `listed`: the files of the sources.
-    - `asides`: their folders and links.
+    - `asides`: their folders and links, and the catalog's own files if it lies among them.
     - `work`: those files (`mine`), and the catalog's other files of the same sizes, with their signatures.
     - `hashed`: after `totals`, those of mine that have a hash, with equal ones next to each other.
     """
@@ -100,6 +100,7 @@ class Inventory:
         for own in map(encode, self.catalog.own_files):
             if any(start <= own < end for start, end in self._spans):
                 self.db.execute("INSERT INTO failed VALUES (?)", [own])
+                aside(decode(own), "catalog", None)
 
     def unpack(self) -> None:
         """Turns the batches into rows, which a scan that finds nothing changed has no need of."""

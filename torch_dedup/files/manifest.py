@@ -26,6 +26,7 @@ _KINDS: dict[str, dict[str, type]] = {
     "copy": {"copy": str, "size": int, "version": str, "copy_version": str, "signatures": dict},
     "link": {"link": str},
     "folder": {},
+    "catalog": {},
     "skipped": {"skipped": str},
 }
 
@@ -61,8 +62,10 @@ def _kind(line: Line) -> str:
     for name, expected in (_KINDS[kind] | {"location": str}).items():
         if not isinstance(line.get(name), expected):
             raise ValueError(f"a line lacks a valid {name!r}")
-    if not all(isinstance(line.get(name, 0), int) for name in Attributes._fields):
-        raise ValueError("a line's mode or time is no whole number")
+    if not all(isinstance(value := line.get(name, 0), int) and abs(value) < 1 << 90 for name in Attributes._fields):
+        raise ValueError("a line's mode or time is no whole number within range")
+    if kind in ("copy", "link") and b"\0" in encode(line[kind]):
+        raise ValueError(f"the {kind} {line[kind]!r} is no path")
     if kind == "copy" and not is_plain(line["copy"]):
         raise ValueError(f"the copy {line['copy']!r} lies outside the destination")
     if kind == "copy" and not line["signatures"].keys() & set(ALGORITHMS):

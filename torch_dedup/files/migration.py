@@ -1,6 +1,7 @@
 """Copies each distinct content once, and records every file as a reference to its copy."""
 
 import json
+import os
 import random
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -122,8 +123,10 @@ class _Job:
             if not path or (store.can_hold(self._root, path) and not path.lower().startswith(FOLDER)):
                 with suppress(Taken):
                     store.create_folder(self._root, path, mode)
-        if mode is not None:
-            store.create_folder(self._root, FOLDER, 0o700)
+        if mode is not None and not is_remote(self._root) and store.can_hold(self._root, f"{FOLDER}/id"):
+            with suppress(Taken, PermissionError):  # Writing the manifest will tell.
+                store.create_folder(self._root, FOLDER, 0o700)
+                os.chmod(inside(self._root) + FOLDER, 0o700)  # An earlier run may have had nothing to hide.
 
     def _seat_earlier_copies(self) -> None:
         """Tells the catalog of copies that were made with another one, or before it was deleted."""
@@ -209,6 +212,6 @@ class _Job:
             if kind == "link":
                 yield {"location": decode(location), "link": decode(detail)}
             else:
-                yield {"location": decode(location), "folder": True} | ({} if detail is None else {"mode": detail})
+                yield {"location": decode(location), kind: True} | ({} if detail is None else {"mode": detail})
         for location, reason in self._inventory.skipped:
             yield {"location": location, "skipped": reason}

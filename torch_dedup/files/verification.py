@@ -87,6 +87,6 @@ def _compare_source(source: str, manifest: Manifest, stores: Stores, problems: P
 
     for location, size, version in stores.at(source).walk(source, aside):
         line = recorded(location)
-        if (line.get("size"), line.get("version")) != (size, version):
+        if "catalog" not in line and (line.get("size"), line.get("version")) != (size, version):
             fault = "has changed since it was migrated" if line else "is not in the manifest"
             problems.add(decode(location), f"{fault}; migrate again")

@@ -31,6 +31,9 @@ class SqliteCatalog(Catalog):
         self._seen = 0
         os.makedirs(os.path.dirname(path), exist_ok=True)
         try:
+            # SQLite takes a file of one byte for an empty one, and would write over it.
+            if os.path.isfile(path) and os.path.getsize(path) == 1:
+                raise sqlite3.DatabaseError("file is not a database")
             self._db = sqlite3.connect(path, BUSY_SECONDS, isolation_level=None, check_same_thread=False)
             self._prepare()
         except sqlite3.Error as error:

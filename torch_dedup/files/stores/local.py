@@ -155,8 +155,15 @@ class LocalStore(Store):
             return Entry(location, size, _version(os.fstat(descriptor)), {})
 
     def create_folder(self, root: str, path: str, mode: int | None) -> None:
+        folder = inside(root) + path if path else root
+        if os.path.isdir(folder):
+            return
         with _naming():
-            _make_folder(inside(root) + path if path else root, 0o777 if mode is None else mode & 0o777 | 0o700)
+            _make_folder(folder, 0o777 if mode is None else mode & 0o777 | 0o700)
+        if mode is not None:
+            # The umask has had its say in mkdir. A group that the parent hands down stays handed down.
+            with suppress(PermissionError):
+                os.chmod(folder, mode & 0o3777 | 0o700 | os.stat(folder).st_mode & stat.S_ISGID)
 
     def create_link(self, root: str, path: str, target: str) -> None:
         location = inside(root) + path
@@ -175,6 +182,17 @@ class LocalStore(Store):
                         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                         os.unlink(file.name)
             os.rmdir(staging)
+
+
+def shielded(attributes: Attributes, location: str, levels: int) -> Attributes:
+    """Without the rights of those whom so many folders above the file keep out. Its copy may lack such folders."""
+    if (mode := attributes.mode) is None:
+        return attributes
+    for _ in range(levels):
+        location = os.path.dirname(location)
+        with suppress(OSError):  # Reading the file will tell.
+            mode &= 0o700 | (os.stat(location).st_mode & 0o011) * 7
+    return attributes._replace(mode=mode)
 
 
 def _outwait_clock_tick(changed_ns: int) -> None:

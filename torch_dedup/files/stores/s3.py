@@ -158,7 +158,7 @@ class S3Store(Store):
                         self.count(len(chunk))
                         yield chunk
                         self.check_stop()
-                except (aws.BotoCoreError, OSError) as error:
+                except aws.BROKEN_OFF as error:
                     # botocore retries requests, but not a body that breaks off.
                     failures += 1
                     if failures == 5:
