@@ -1,7 +1,6 @@
 PYTHON ?= python3
-# The version that CI runs. `make test TORCH=torch` takes the newest.
-TORCH ?= torch==2.13.0
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: test lint demo bench soak
 
@@ -22,11 +21,11 @@ bench: .venv/.bench
 soak: .venv/.test
 	$(BIN)/python -m tests.soak --kills 1000
 
-.venv/.core: pyproject.toml
+.venv/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet '$(TORCH)' --editable .
+	$(INSTALL) .
 	touch $@
 
 .venv/.test .venv/.bench: .venv/.%: .venv/.core
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(INSTALL) '.[$*]'
 	touch $@
