@@ -17,6 +17,11 @@ inner_locks.add(global_compiler_lock)
 
 
 class _OptionalCache(FunctionCache):  # type: ignore[misc]
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # Numba would first import all that it can compile, and start its allocator. A loaded kernel needs neither.
+        with suppress(OSError):
+            return self._load_overload(signature, context)
+
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with suppress(OSError):  # A full disk only costs the next process a compile.
             super().save_overload(signature, compiled)
@@ -29,11 +34,12 @@ def kernel(*, cache: bool = True, nogil: bool = True, **options: Any) -> Callabl
 def kernel(function: Any = None, /, *, cache: bool = True, nogil: bool = True, **options: Any) -> Any:
     """`numba.njit`, releasing the GIL and cached on disk wherever a cache folder can be written.
 
+    A kernel cannot allocate: its caller passes the arrays that it fills.
     Numba renews a cached kernel only when the kernel's own file changes, not when a callee's file does.
     """
 
     def compile_lazily(function: F) -> F:
-        dispatcher = njit(nogil=nogil, **options)(function)
+        dispatcher = njit(nogil=nogil, _nrt=False, no_cfunc_wrapper=True, **options)(function)
         if cache and dispatcher is not function:  # They are the same under NUMBA_DISABLE_JIT.
             with suppress(RuntimeError):  # No folder is writable: compile in each process.
                 dispatcher._cache = _OptionalCache(function)

@@ -162,11 +162,7 @@ def _acquire_gil(builder: Any, thread: Any) -> None:
     _call(builder, "PyEval_RestoreThread", ir.VoidType(), builder.inttoptr(thread, _I8.as_pointer()))
 
 
-# Nothing here allocates or is called through a C pointer, and leaving both out shortens compiling.
-_LEAN: dict[str, Any] = {"_nrt": False, "no_cfunc_wrapper": True}
-
-
-@kernel(cache=False, no_cpython_wrapper=True, **_LEAN)
+@kernel(cache=False, no_cpython_wrapper=True)
 def _erase(group: int, slot: int, piece: int, homes: int, salt: int, values_at: int) -> None:
     source = group
     while True:
@@ -195,7 +191,7 @@ def _erase(group: int, slot: int, piece: int, homes: int, salt: int, values_at: 
         group, slot = source, found
 
 
-@kernel(**_LEAN)
+@kernel
 def split(header: NDArray[np.int64], piece: int, sibling: int, first: int, end: int) -> None:
     """Give the directory entries from `first` to `end`, and their digests, to the empty `sibling`."""
     directory, shift, homes = header[DIRECTORY], header[SHIFT], header[HOMES]
@@ -334,7 +330,7 @@ def walker(op: Op) -> Walk:
 
     # Its own name gives each loop its own symbol and cache file.
     walk.__qualname__ = f"walk_{op.name.lower()}"
-    dispatcher: Any = kernel(nogil=False, **_LEAN)(walk)
+    dispatcher: Any = kernel(nogil=False)(walk)
     digests = types.Array(types.uint64, 1, "C", readonly=True)
     out = types.boolean if marks_new or marks_found else types.int64
     # The entry point skips Numba's choice among signatures. The table checks the arguments itself.

@@ -71,7 +71,7 @@ class Buckets(ExitStack):
         self._written = self.records
 
 
-@kernel(_nrt=False)
+@kernel
 def _sort_into_buckets(digests: Digests, entries: NDArray[np.void], bounds: Integers) -> None:
     """A stable counting sort. Afterwards bucket b starts at `bounds[b]`."""
     for digest in digests:

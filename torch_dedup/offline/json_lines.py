@@ -102,7 +102,7 @@ _ESCAPES = np.array([_ENCODER.encode(chr(code))[1:-1] for code in range(128)], "
 _BACKSLASH = ord("\\")
 
 
-@kernel(_nrt=False)
+@kernel
 def _quote(data: Bytes, offsets: Ints, text: Bytes, quoted_offsets: NDArray[np.int64]) -> None:
     quoted_offsets[0] = written = 0
     for row in range(offsets.size - 1):
@@ -121,7 +121,7 @@ def _quote(data: Bytes, offsets: Ints, text: Bytes, quoted_offsets: NDArray[np.i
         quoted_offsets[row + 1] = written
 
 
-@kernel(_nrt=False)
+@kernel
 def _join(data: Bytes, offsets: Ints, rows: NDArray[np.int64], joined: Bytes) -> int:
     written = 0
     for row in rows:

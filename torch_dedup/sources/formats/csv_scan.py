@@ -41,7 +41,7 @@ def parse(data: Bytes, dialect: Dialect, *, width: int = 0, limit: int | None = 
     return Rows(strings(text, offsets[: cells + 1]), widths[:rows], starts[:rows], end, fault)
 
 
-@kernel(_nrt=False)
+@kernel
 def _parse(
     data: Bytes,
     delimiter: int,

@@ -102,12 +102,12 @@ class Columns:
         return array.cast(pa.float64()) if kind == json_scan.FLOAT else array
 
 
-@kernel(_nrt=False, forceinline=True)
+@kernel(forceinline=True)
 def _after(tokens: Ints, token: int) -> int:
     return int(tokens[token, END]) if tokens[token, KIND] in (OBJECT, LIST) else token + 1
 
 
-@kernel(_nrt=False, forceinline=True)
+@kernel(forceinline=True)
 def _spelled_alike(data: Bytes, tokens: Ints, first: int, second: int) -> bool:
     a, b = tokens[first, START], tokens[second, START]
     size = tokens[first, END] - a
@@ -119,7 +119,7 @@ def _spelled_alike(data: Bytes, tokens: Ints, first: int, second: int) -> bool:
     return bool(i == size)
 
 
-@kernel(_nrt=False)
+@kernel
 def _find_fields(
     data: Bytes, tokens: Ints, objects: Ints, lines: Ints, odd: Flags, spellings: Ints, values: Ints
 ) -> int:
@@ -148,7 +148,7 @@ def _find_fields(
     return count
 
 
-@kernel(_nrt=False)
+@kernel
 def _keep_commonest(
     tokens: Ints, values: Ints, lines: Ints, odd: Flags, counts: NDArray[np.int64]
 ) -> tuple[int, int, int]:
@@ -170,7 +170,7 @@ def _keep_commonest(
     return kind, counts[kind], span
 
 
-@kernel(_nrt=False)
+@kernel
 def _find_items(tokens: Ints, lists: Ints, items: Ints, offsets: Ints) -> None:
     offsets[0] = count = 0
     for row in range(lists.size):
@@ -181,7 +181,7 @@ def _find_items(tokens: Ints, lists: Ints, items: Ints, offsets: Ints) -> None:
         offsets[row + 1] = count
 
 
-@kernel(_nrt=False)
+@kernel
 def _parse_integers(data: Bytes, tokens: Ints, values: Ints, integers: NDArray[np.int64]) -> None:
     for row in range(values.size):
         number = 0

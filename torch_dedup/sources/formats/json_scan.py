@@ -53,14 +53,14 @@ def scan(data: Bytes, offsets: Ints) -> Tape:
     return Tape(data, tokens, roots)
 
 
-@kernel(_nrt=False, forceinline=True)
+@kernel(forceinline=True)
 def _skip_blanks(data: Bytes, at: int, end: int) -> int:
     while at < end and data[at] <= SPACE and data[at] in (SPACE, LF, CR, TAB):
         at += 1
     return at
 
 
-@kernel(_nrt=False)
+@kernel
 def _line_offsets(data: Bytes, offsets: Ints) -> int:
     count, at = 0, _skip_blanks(data, 0, data.size)
     while at < data.size:
@@ -71,7 +71,7 @@ def _line_offsets(data: Bytes, offsets: Ints) -> int:
     return count
 
 
-@kernel(_nrt=False, forceinline=True)
+@kernel(forceinline=True)
 def _code_unit(data: Bytes, at: int, end: int) -> int:
     """The value of the `\\uXXXX` at `at`; negative if there is none."""
     if at + 6 > end or data[at] != _BACKSLASH or data[at + 1] != _U:
@@ -79,7 +79,7 @@ def _code_unit(data: Bytes, at: int, end: int) -> int:
     return int(_HEX[data[at + 2]] << 12 | _HEX[data[at + 3]] << 8 | _HEX[data[at + 4]] << 4 | _HEX[data[at + 5]])
 
 
-@kernel(_nrt=False, forceinline=True)
+@kernel(forceinline=True)
 def _closing_quote(data: Bytes, at: int, end: int) -> int:
     while True:
         at = find(data, at, end, QUOTE, _BACKSLASH, SPACE)
@@ -98,7 +98,7 @@ def _closing_quote(data: Bytes, at: int, end: int) -> int:
             return -1
 
 
-@kernel(_nrt=False, forceinline=True)
+@kernel(forceinline=True)
 def _skip_digits(data: Bytes, at: int, end: int) -> int:
     """Past one digit or more, or else `end`, where no value can stop: the line's brace is still open."""
     start = at
@@ -107,7 +107,7 @@ def _skip_digits(data: Bytes, at: int, end: int) -> int:
     return at if at > start else end
 
 
-@kernel(_nrt=False, forceinline=True)
+@kernel(forceinline=True)
 def _number(data: Bytes, at: int, end: int) -> tuple[int, int]:
     first = at + (data[at] == _MINUS)
     at = first + 1 if first < end and data[first] == _ZERO else _skip_digits(data, first, end)
@@ -120,7 +120,7 @@ def _number(data: Bytes, at: int, end: int) -> tuple[int, int]:
     return kind, at if digits <= _MAX_INT_DIGITS else end
 
 
-@kernel(_nrt=False, forceinline=True)
+@kernel(forceinline=True)
 def _skip_word(data: Bytes, at: int, end: int, word: Bytes) -> int:
     for i in range(word.size):
         if at + i >= end or data[at + i] != word[i]:
@@ -128,13 +128,13 @@ def _skip_word(data: Bytes, at: int, end: int, word: Bytes) -> int:
     return at + word.size
 
 
-@kernel(_nrt=False, forceinline=True)
+@kernel(forceinline=True)
 def _note(tokens: Ints, count: int, kind: int, start: int, end: int) -> int:
     tokens[count, KIND], tokens[count, START], tokens[count, END] = kind, start, end
     return count + 1
 
 
-@kernel(_nrt=False, forceinline=True)
+@kernel(forceinline=True)
 def _scan_line(data: Bytes, at: int, end: int, tokens: Ints, count: int, stack: Ints) -> int:
     """The number of tokens once this line's are added, or -1 if it is odd."""
     depth, in_object = 0, False
@@ -190,7 +190,7 @@ def _scan_line(data: Bytes, at: int, end: int, tokens: Ints, count: int, stack: 
         at = _skip_blanks(data, at + 1, end)
 
 
-@kernel(_nrt=False)
+@kernel
 def _scan(data: Bytes, offsets: Ints, tokens: Ints, roots: Ints, stack: Ints) -> None:
     count = 0
     for line in range(roots.size):
@@ -199,7 +199,7 @@ def _scan(data: Bytes, offsets: Ints, tokens: Ints, roots: Ints, stack: Ints) ->
         count = max(count, after)
 
 
-@kernel(_nrt=False)
+@kernel
 def unescape(data: Bytes, tokens: Ints, values: Ints, text: Bytes, offsets: Ints) -> None:
     """Writes the text of these tokens in Arrow's layout. -1 stands for no token."""
     offsets[0] = written = 0

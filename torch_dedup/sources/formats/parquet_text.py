@@ -140,7 +140,7 @@ def _build(type: pa.DataType, present: Ints, *buffers: NDArray[np.generic]) -> p
     return pa.Array.from_buffers(type, present.size, [valid, *map(pa.py_buffer, buffers)])
 
 
-@kernel(_nrt=False)
+@kernel
 def _strip_lengths(data: Bytes, present: Ints, offsets: Ints, text: Bytes) -> bool:
     """Plain encoding has four bytes of length before each value, and nothing for a null."""
     offsets[0] = at = written = 0
@@ -156,7 +156,7 @@ def _strip_lengths(data: Bytes, present: Ints, offsets: Ints, text: Bytes) -> bo
     return True
 
 
-@kernel(_nrt=False)
+@kernel
 def _unpack(data: Bytes, bits: int, numbers: Ints) -> bool:
     """Parquet's hybrid of runs and groups of eight packed numbers. False if the data runs out."""
     at = done = 0

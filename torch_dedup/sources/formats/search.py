@@ -57,7 +57,7 @@ def copy_bytes(typing_context: Any, target: Any, at: Any, source: Any, start: An
     return types.void(target, types.int64, source, types.int64, types.int64), generate
 
 
-@kernel(_nrt=False, forceinline=True)
+@kernel(forceinline=True)
 def find(data: Bytes, position: int, end: int, first: int, second: int, below: int) -> int:
     """Where the next `first`, `second` or byte less than `below` is, or else `end`."""
     while position < end and position + _LANES <= data.size:
@@ -73,7 +73,7 @@ def find(data: Bytes, position: int, end: int, first: int, second: int, below: i
     return end
 
 
-@kernel(_nrt=False, forceinline=True)
+@kernel(forceinline=True)
 def little_endian(data: Bytes, at: int, size: int) -> int:
     """Bytes past the end count as zeros."""
     number = 0
@@ -82,7 +82,7 @@ def little_endian(data: Bytes, at: int, size: int) -> int:
     return number
 
 
-@kernel(_nrt=False, forceinline=True)
+@kernel(forceinline=True)
 def varint(data: Bytes, at: int) -> tuple[int, int]:
     """A number of up to five bytes of seven bits each, and the position after it."""
     number = 0

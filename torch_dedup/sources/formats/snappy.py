@@ -66,7 +66,7 @@ def _load(typing_context: Any, address: Any) -> Any:
     return types.int64(types.int64), generate
 
 
-@kernel(_nrt=False)
+@kernel
 def decompress(data: Bytes, out: Bytes) -> bool:
     """Fills `out` exactly, or else returns False: the data is damaged."""
     stated, at = varint(data, 0)

@@ -23,7 +23,7 @@ def read(file: DataFile, piece: int, options: ReadOptions) -> Iterator[FileChunk
         yield FileChunk(apply_schema(file.path, batch, options.schema), file.path)
 
 
-@kernel(_nrt=False)
+@kernel
 def _split(data: Bytes, text: Bytes, offsets: NDArray[np.int32]) -> int:
     offsets[0] = position = written = count = 0
     while position < data.size:
