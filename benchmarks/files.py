@@ -50,12 +50,10 @@ def evict(root: Path) -> None:
         os.close(descriptor)
 
 
-def timed(command: list[str], bytecode: Path) -> tuple[float, str]:
-    # An installed package has its bytecode, and a checkout may not.
-    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bytecode)}
+def timed(command: list[str]) -> tuple[float, str]:
     with tempfile.TemporaryFile("w+") as output:
         start = time.perf_counter()
-        subprocess.run(command, stdout=output, stderr=subprocess.DEVNULL, env=environment, check=True)
+        subprocess.run(command, stdout=output, stderr=subprocess.DEVNULL, check=True)
         seconds = time.perf_counter() - start
         output.seek(0)
         return seconds, output.read()
@@ -74,7 +72,7 @@ def local_rows(folder: Path, files: int) -> Iterator[Row]:
             for name, command in ({"first": ours, "second": ours} | peers).items():
                 if cache == "cold":
                     evict(tree)
-                seconds, output = timed([*command, str(tree)], folder / "bytecode")
+                seconds, output = timed([*command, str(tree)])
                 best[name] = min(seconds, best.get(name, math.inf))
                 found.add(output.count(".bin"))
                 if command is ours and json.loads(output)["duplicates"] != files // 4:

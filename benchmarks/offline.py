@@ -26,6 +26,7 @@ from benchmarks.report import Row, main
 
 FULL_SCALE = 10
 FILES = 4
+ROUNDS = 3
 FORMATS = {"parquet": "Parquet", "jsonl": "JSONL"}
 SHAPES = {"short": (1_000_000, 80), "long": (100_000, 2048)}  # Rows at scale 1, and bytes of text in each.
 
@@ -98,7 +99,7 @@ class Cost(NamedTuple):
     megabytes: float
 
     def __str__(self) -> str:
-        return f"{self.seconds:.1f} s, {self.megabytes:,.0f} MB"
+        return f"{self.seconds:.2f} s, {self.megabytes:,.0f} MB"
 
 
 def write_data(folder: Path, rows: int, width: int) -> int:
@@ -157,7 +158,8 @@ def dataset(rows: int, width: int) -> Iterator[tuple[Path, int]]:
 def beside_engines(shape: str, count: int, width: int) -> Iterator[Row]:
     with dataset(count, width) as (folder, distinct):
         for (format, label), (name, jobs) in product(FORMATS.items(), {"scan": SCAN, "copy": COPY}.items()):
-            peers = {peer: measure(job, folder, format, distinct) for peer, job in jobs.items()}
+            rounds = [[measure(job, folder, format, distinct) for job in jobs.values()] for _ in range(ROUNDS)]
+            peers = dict(zip(jobs, map(min, *rounds), strict=True))
             ours, best = peers.pop("ours"), min(peers.values())
             speed, memory = best.seconds / ours.seconds, ours.megabytes / best.megabytes
             yield Row(

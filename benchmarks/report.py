@@ -1,7 +1,9 @@
 """One measured figure beside its peers and its bar, and the table that shows them."""
 
 import argparse
+import compileall
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -24,4 +26,6 @@ def table(rows: Iterable[Row]) -> str:
 def main(run: Callable[[float], list[Row]]) -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the size of every input")
+    # The peers are installed with their bytecode, which a checkout may lack.
+    compileall.compile_dir(Path(__file__).parents[1] / "torch_dedup", quiet=1)
     print(table(run(parser.parse_args().scale)))

@@ -19,7 +19,7 @@ from torch_dedup.errors import SetupError, SourceError
 from torch_dedup.hashing import ENCODING_VERSION, Key, describe_key
 from torch_dedup.index import DigestSet
 from torch_dedup.offline.inputs import Files, Inputs
-from torch_dedup.offline.journal import DUPLICATE, EXCLUDED, KEPT, LEDGER_ROW, Journal, Ledger, Segment, seal
+from torch_dedup.offline.journal import EXCLUDED, KEPT, Journal, Ledger, Segment, seal
 from torch_dedup.offline.outputs import Encoded, JsonlOutput, Output, ParquetOutput, SchemaTooNarrow, as_batch, unify
 from torch_dedup.offline.parallel import in_order
 from torch_dedup.offline.references import write_references
@@ -94,11 +94,14 @@ def copy(
         for segment in journal.segments:
             for file, count in segment.records:
                 per_file[file] += count
-        write_references(journal.folder / "references", journal.read_ledger, inputs.paths, per_file)
-        with open(journal.folder / "references", "rb") as written:
-            os.fsync(written.fileno())
+        with ThreadPoolExecutor(1) as pool:
+            finished = pool.submit(journal.finish_output, tail)
+            write_references(journal.folder / "references", journal.read_ledger, inputs.paths, per_file)
+            with open(journal.folder / "references", "rb") as written:
+                os.fsync(written.fileno())
+            finished.result()
         os.replace(journal.folder / "references", references)
-        journal.publish(tail, target)
+        journal.publish(target)
     kept, duplicates, excluded = run.fates.tolist()
     return CopyReport(int(per_file.sum()), kept, duplicates, excluded, run.resumed, str(target), str(references))
 
@@ -194,7 +197,8 @@ class _Run:
                     yield _Converted(piece, row, rest.digests(self._key), output.convert(rest))
 
         def close_segment() -> tuple[Segment, Ledger, list[Any]]:
-            return Segment(*position, list(records.items())), np.concatenate(ledgers), rows
+            ledger = Ledger(*map(np.concatenate, zip(*ledgers, strict=True)))
+            return Segment(*position, list(records.items())), ledger, rows
 
         pieces = range(first_piece, len(inputs.pieces))
         converted = in_order(convert, pieces, threads=inputs.threads, ahead=_CHUNKS_AHEAD)
@@ -203,8 +207,8 @@ class _Run:
         with closing(converted), inputs.progress("copy", self._progress) as advance:
             for piece, end, digests, chunk in converted:
                 position, ledger = (piece, end), self._decide(digests)
-                self.fates += np.bincount(ledger["fate"], minlength=3)
-                kept = np.flatnonzero(ledger["fate"] == KEPT)
+                self.fates += ledger.count_fates()
+                kept = np.flatnonzero(ledger.fates == KEPT)
                 records[inputs.file_of_piece[piece]] += len(digests)
                 ledgers.append(ledger)
                 rows.append(output.select(chunk, kept))
@@ -217,16 +221,13 @@ class _Run:
             yield close_segment()
 
     def _decide(self, digests: NDArray[np.uint64]) -> Ledger:
-        ledger = np.empty(len(digests), LEDGER_ROW)
-        ledger["digest"] = digests
-        ledger["fate"] = np.where(self._seen.insert(digests), KEPT, DUPLICATE)
-        ledger["fate"][self._inputs.excluded(digests)] = EXCLUDED
-        return ledger
+        fates = (~self._seen.insert(digests)).view(np.uint8)  # KEPT is 0, and DUPLICATE 1.
+        fates[self._inputs.excluded(digests)] = EXCLUDED
+        return Ledger(digests, fates)
 
     def _replay(self, ledger: Ledger) -> bool:
         """Takes over a segment, unless the excluded records have changed in a way that bears on it."""
-        digests = np.ascontiguousarray(ledger["digest"])
-        if (self._inputs.excluded(digests) != (ledger["fate"] == EXCLUDED)).any():
+        if (self._inputs.excluded(ledger.digests) != (ledger.fates == EXCLUDED)).any():
             return False
-        self.fates += np.bincount(self._decide(digests)["fate"], minlength=3)
+        self.fates += self._decide(ledger.digests).count_fates()
         return True

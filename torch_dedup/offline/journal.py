@@ -23,10 +23,16 @@ from torch_dedup.errors import SetupError
 from torch_dedup.offline.outputs import Encoded
 
 KEPT, DUPLICATE, EXCLUDED = range(3)
-LEDGER_ROW = np.dtype([("digest", "<u8"), ("fate", "u1")])
-Ledger = NDArray[np.void]
 
-_LEDGER_BLOCK = 1 << 17
+
+class Ledger(NamedTuple):
+    """Some input records. A segment's are stored as all the digests, then all the fates."""
+
+    digests: NDArray[np.uint64]
+    fates: NDArray[np.uint8]
+
+    def count_fates(self) -> list[int]:
+        return [int(np.count_nonzero(self.fates == fate)) for fate in (KEPT, DUPLICATE, EXCLUDED)]
 
 
 class Segment(NamedTuple):
@@ -41,8 +47,8 @@ class Segment(NamedTuple):
 def seal(segment: Segment, ledger: Ledger, encoded: Encoded) -> Segment:
     segment = segment._replace(size=len(encoded.data), footer=base64.b64encode(encoded.footer).decode())
     checksum = xxh3_64(json.dumps(segment[:-1]).encode())
-    checksum.update(ledger.view(np.uint8).data)
-    checksum.update(encoded.data)
+    for data in ledger.digests.data, ledger.fates.data, encoded.data:
+        checksum.update(data)
     return segment._replace(checksum=checksum.intdigest())
 
 
@@ -86,8 +92,7 @@ class Journal(ExitStack):
         ends = [file.tell() for file in files]
         while (fields := _parse(self._journal.readline())) is not None:
             segment = Segment(*fields)
-            raw = self._ledger.read(sum(count for _, count in segment.records) * LEDGER_ROW.itemsize)
-            ledger = np.frombuffer(raw, LEDGER_ROW, len(raw) // LEDGER_ROW.itemsize)
+            ledger = self._next_ledger(segment)
             encoded = Encoded(memoryview(self._output.read(segment.size)), base64.b64decode(segment.footer))
             if seal(segment, ledger, encoded) != segment or not replay(ledger):
                 break
@@ -98,7 +103,7 @@ class Journal(ExitStack):
 
     def append(self, segment: Segment, ledger: Ledger, encoded: Encoded) -> None:
         self._output.write(encoded.data)
-        self._ledger.write(ledger.view(np.uint8).data)
+        self._ledger.writelines(column.data for column in ledger)
         self._journal.write(_line(segment))
         for file in self._output, self._ledger, self._journal:
             file.flush()
@@ -114,13 +119,20 @@ class Journal(ExitStack):
 
     def read_ledger(self) -> Iterator[Ledger]:
         self._ledger.seek(0)
-        while raw := self._ledger.read(_LEDGER_BLOCK * LEDGER_ROW.itemsize):
-            yield np.frombuffer(raw, LEDGER_ROW)
+        return map(self._next_ledger, self.segments)
 
-    def publish(self, tail: bytes, target: Path) -> None:
+    def _next_ledger(self, segment: Segment) -> Ledger:
+        """Short if the file is, which the segment's checksum then shows."""
+        rows = sum(count for _, count in segment.records)
+        digests, fates = self._ledger.read(8 * rows), self._ledger.read(rows)
+        return Ledger(np.frombuffer(digests, np.uint64, len(digests) // 8), np.frombuffer(fates, np.uint8))
+
+    def finish_output(self, tail: bytes) -> None:
         self._output.write(tail)
         self._output.flush()
         os.fsync(self._output.fileno())  # Or a power cut could leave a short file under the final name.
+
+    def publish(self, target: Path) -> None:
         os.replace(self.output_path, target)
         self.discard()
 

@@ -15,6 +15,8 @@ from torch_dedup.sources.chunks import ArrowChunk, Chunk
 from torch_dedup.sources.formats.search import Bytes
 
 _USE_JSONL = "Copy to a .jsonl file instead, or make the types agree with schema=."
+# Arrow's own limit suits far larger row groups. Under it, a column of IDs would be hashed to its end for nothing.
+_DICTIONARY_BYTES = 1 << 18
 
 
 class Encoded(NamedTuple):
@@ -96,7 +98,7 @@ class ParquetOutput:
         batches = list(filter(len, selected))
         sink = pa.BufferOutputStream()
         try:
-            with pq.ParquetWriter(sink, self.schema) as writer:
+            with pq.ParquetWriter(sink, self.schema, dictionary_pagesize_limit=_DICTIONARY_BYTES) as writer:
                 if batches:
                     writer.write_table(pa.Table.from_batches(batches, self.schema))
         except pa.ArrowException as error:

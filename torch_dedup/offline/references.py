@@ -1,6 +1,7 @@
 """The table that lists each duplicate with the copy that was kept."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 
 from torch_dedup.index import DigestMap, DigestSet
 from torch_dedup.offline.journal import DUPLICATE, KEPT, Ledger
+from torch_dedup.offline.parallel import in_order
 from torch_dedup.printing import printable
 from torch_dedup.sources.chunks import as_indices
 from torch_dedup.sources.formats.lines import strings
@@ -38,8 +40,11 @@ def write_references(
             as_indices(positions - starts[files]),
         ]
 
-    with pq.ParquetWriter(path, _SCHEMA, use_dictionary=["file", "kept_file"], store_schema=False) as writer:
-        for positions, kept_positions, output_rows in _gather(_find_references(read_ledger)):
+    with (
+        closing(in_order(_gather, [_find_references(read_ledger)], threads=1, ahead=2)) as groups,
+        pq.ParquetWriter(path, _SCHEMA, use_dictionary=["file", "kept_file"], store_schema=False) as writer,
+    ):
+        for positions, kept_positions, output_rows in groups:
             columns = [*locate(positions), *locate(kept_positions), as_indices(output_rows)]
             writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=_SCHEMA))
 
@@ -47,28 +52,29 @@ def write_references(
 def _find_references(read_ledger: Callable[[], Iterator[Ledger]]) -> Iterator[Integers]:
     """Three rows: positions of duplicates in the input, of their kept copies there, and in the output."""
     repeated = DigestSet()
-    for ledger in read_ledger():
-        repeated.insert(ledger["digest"][ledger["fate"] == DUPLICATE])
-    slots, kept_at = DigestMap(), np.empty((2, len(repeated)), np.int64)
+    for digests, fates in read_ledger():
+        repeated.insert(digests.compress(fates == DUPLICATE))
+    slots, kept_at = DigestMap(), np.empty((len(repeated), 2), np.int64)
     slots.reserve(len(repeated))
     position = output_row = 0
-    for ledger in read_ledger():
-        digests, kept = ledger["digest"], np.flatnonzero(ledger["fate"] == KEPT)
+    for digests, fates in read_ledger():
+        kept = np.flatnonzero(fates == KEPT)
         firsts = np.flatnonzero(repeated.contains(digests[kept]))
         fresh = slice(len(slots), len(slots) + len(firsts))
         slots.setdefault(digests[kept[firsts]], np.arange(fresh.start, fresh.stop))
-        kept_at[:, fresh] = position + kept[firsts], output_row + firsts
-        duplicates = np.flatnonzero(ledger["fate"] == DUPLICATE)
-        yield np.vstack([position + duplicates, kept_at[:, slots.get(digests[duplicates])]])
-        position, output_row = position + len(ledger), output_row + len(kept)
+        kept_at[fresh].T[:] = position + kept[firsts], output_row + firsts
+        duplicates = np.flatnonzero(fates == DUPLICATE)
+        yield np.vstack([position + duplicates, kept_at.take(slots.get(digests[duplicates]), axis=0).T])
+        position, output_row = position + len(fates), output_row + len(kept)
 
 
 def _gather(blocks: Iterator[Integers]) -> Iterator[Integers]:
-    held = np.empty((3, 0), np.int64)
+    held, rows = [], 0
     for block in blocks:
-        held = np.hstack([held, block])
-        if held.shape[1] >= _GROUP_ROWS:
-            yield held
-            held = held[:, :0]
-    if held.size:
-        yield held
+        held.append(block)
+        rows += block.shape[1]
+        if rows >= _GROUP_ROWS:
+            yield np.hstack(held)
+            held, rows = [], 0
+    if rows:
+        yield np.hstack(held)
