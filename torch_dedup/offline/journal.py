@@ -107,6 +107,9 @@ class Journal(ExitStack):
         self._journal.write(_line(segment))
         for file in self._output, self._ledger, self._journal:
             file.flush()
+        if hasattr(os, "posix_fadvise"):
+            # Sends the output to the disk as it grows, so that it neither evicts the input nor delays the last sync.
+            os.posix_fadvise(self._output.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self.segments.append(segment)
 
     def footers(self, offset: int) -> list[tuple[int, bytes]]:
