@@ -44,7 +44,7 @@ _RING = 256
 _USUAL_STEPS = 8
 _CROWDED_STEPS = 512
 # Winning the GIL back from a busy thread takes milliseconds, so shorter walks keep it.
-_LONG_WALK = 1 << 14
+_LONG_WALK = 1 << 12
 
 
 class Op(IntEnum):
@@ -249,7 +249,7 @@ def walker(op: Op) -> Walk:
             header[VALUES_AT],
         )
         end = digests.size
-        thread = _release_gil(0) if not lists and end - position >= _LONG_WALK else 0
+        thread = _release_gil(0) if min(end - position, out.size if lists else end) >= _LONG_WALK else 0
         ring = _ring(0)  # The home groups of the digests ahead.
         status, strain, fetched = DONE, 0, position
         while position < end:

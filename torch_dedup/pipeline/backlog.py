@@ -25,6 +25,7 @@ from torch_dedup.pipeline.sieve import Mask, Sieve
 # How far a lane with nothing new may read ahead of its turns. Without a bound, an endless one would spin.
 LEAD = 1 << 20
 _WEIGHED_AT_ONCE = 512
+_SAMPLE = 64
 NO_WEIGHTS = np.empty((0, 2), np.int64)
 
 
@@ -39,6 +40,13 @@ class Screen:
     tentative: list[Digests] = field(default_factory=list)
     # While set, only records from before the checkpoint may be matched with its commits.
     catching_up: bool = False
+
+    def is_worth_sifting(self, digests: Digests) -> bool:
+        """Sifting looks each digest up a second time. That pays if it spares tokenizing, or refuses many."""
+        if len(digests) < 16 * _SAMPLE or self.rules.packing or self.rules.counts_repeats:
+            return True
+        sample = self.sieve.spent(digests[:: len(digests) // _SAMPLE])
+        return bool(3 * np.count_nonzero(sample) > len(sample))
 
 
 @dataclass(slots=True)
@@ -144,22 +152,23 @@ class Backlog:
             _drop(stretch, hits)
 
     def _sift(self, stretch: Stretch) -> None:
-        spent = self._screen.sieve.spent(stretch.digests)
-        if self._screen.tentative:
-            spent &= ~np.isin(stretch.digests, np.concatenate(self._screen.tentative))
-        if spent.any():
-            if self._screen.rules.reports_duplicates:
-                self.report_duplicates(stretch.positions[spent])
-            _drop(stretch, spent)
-        self._retain(stretch, stretch.positions)
+        if self._screen.is_worth_sifting(stretch.digests):
+            spent = self._screen.sieve.spent(stretch.digests)
+            if self._screen.tentative:
+                spent &= ~np.isin(stretch.digests, np.concatenate(self._screen.tentative))
+            if spent.any():
+                if self._screen.rules.reports_duplicates:
+                    self.report_duplicates(stretch.positions[spent])
+                _drop(stretch, spent)
+        self._retain(stretch, [stretch.positions])
         if len(stretch.digests):
             self.stretches.append(stretch)
             self.candidates += len(stretch.digests)
 
-    def _retain(self, stretch: Stretch, positions: Integers) -> None:
-        if 2 * len(positions) < stretch.held:
-            stretch.held = len(positions)
-            self.send(Retain(stretch.stop, positions))
+    def _retain(self, stretch: Stretch, positions: list[Integers]) -> None:
+        if 2 * (count := sum(map(len, positions))) < stretch.held:
+            stretch.held = count
+            self.send(Retain(stretch.stop, np.concatenate(positions)))
 
     def report_duplicates(self, positions: Integers, anywhere: bool = False) -> None:
         if not anywhere:
@@ -175,11 +184,11 @@ class Backlog:
         stretch.taken += count
         stretch.kept.append(kept)
         self.candidates -= count
-        self.walked = max(self.walked, int(stretch.positions[stretch.taken - 1]) + 1)
+        self.walked = max(self.walked, stretch.positions.item(stretch.taken - 1) + 1)
         if len(kept):
-            self.fresh = max(self.fresh, int(kept[-1]) + 1)
+            self.fresh = max(self.fresh, kept.item(-1) + 1)
         if stretch.taken == len(stretch.digests):
-            self._retain(self.stretches.popleft(), np.concatenate(stretch.kept))
+            self._retain(self.stretches.popleft(), stretch.kept)
 
     def put_back(self, digests: Digests, positions: Integers, weights: Integers) -> None:
         self.stretches.appendleft(Stretch(0, digests, positions, weights=weights))
@@ -246,5 +255,5 @@ class Backlog:
 
 
 def _drop(stretch: Stretch, mask: Mask) -> None:
-    others = ~mask
+    others = np.flatnonzero(~mask)  # Indexing by a mask mispredicts a branch for each change in it.
     stretch.digests, stretch.positions = stretch.digests[others], stretch.positions[others]

@@ -57,9 +57,9 @@ class RecordFill:
         digests = stretch.digests[stretch.taken : stop]
         kept = self._screen.sieve.admit(digests, self.room)
         self.room -= len(kept)
-        positions = stretch.positions[stretch.taken : stop][kept]
-        self._keep(digests[kept], positions)
-        self._lane.advance(len(digests) if self.room else int(kept[-1]) + 1, positions)
+        positions = stretch.positions[stretch.taken : stop].take(kept)
+        self._keep(digests.take(kept), positions)
+        self._lane.advance(len(digests) if self.room else kept.item(-1) + 1, positions)
         return True
 
     def _keep(self, digests: Digests, positions: Integers) -> None:

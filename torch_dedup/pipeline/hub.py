@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from torch_dedup.errors import DedupError, PeerError
 from torch_dedup.pipeline.arbiter import Arbiter
 from torch_dedup.pipeline.ledger import Ledger
-from torch_dedup.pipeline.local import Connection, Server
+from torch_dedup.pipeline.local import Connection, Server, Wire
 from torch_dedup.pipeline.messages import AT_ONCE, TRAINER, Abort, Connect, Hello, Here, Parcel, Start, Stop, Taken
 from torch_dedup.pipeline.ranks import Link, job_size
 from torch_dedup.sources.exclusion import Exclusion
@@ -22,8 +22,8 @@ _logger = logging.getLogger("torch_dedup")
 class _LaneConnection(Connection):
     """Its first message is (generation, worker, process ID)."""
 
-    def __init__(self, server: Server, hub: "Hub") -> None:
-        super().__init__(server)
+    def __init__(self, wire: Wire, hub: "Hub") -> None:
+        super().__init__(wire)
         self._hub = hub
         self.name: tuple[int, int, int] | None = None
 
@@ -61,7 +61,7 @@ class Hub:
         self._arbiter_lost: PeerError | None = None
         self._flush_due = False
         self._reported: set[str] = set()
-        self._server = Server(lambda server: _LaneConnection(server, self), self._fail)
+        self._server = Server(lambda wire: _LaneConnection(wire, self), self._fail)
         self.address = self._server.address
 
     def with_ledger(self, function: Callable[[Ledger], T], stop_planning: bool = False) -> T | None:

@@ -11,7 +11,7 @@ import numpy as np
 from torch_dedup.pipeline import generators
 from torch_dedup.pipeline.dataset import DedupIterableDataset
 from torch_dedup.pipeline.holdings import Holdings
-from torch_dedup.pipeline.local import Client
+from torch_dedup.pipeline.local import Client, DirectClient
 from torch_dedup.pipeline.makers import Batching, make_maker
 from torch_dedup.pipeline.messages import (
     NOBODY,
@@ -40,7 +40,7 @@ class Lane:
         self,
         dataset: DedupIterableDataset,
         batching: Batching,
-        client: Client,
+        client: Client | DirectClient,
         start: Start,
         worker: int,
         workers: int,

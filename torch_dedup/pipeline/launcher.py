@@ -18,7 +18,7 @@ from torch_dedup.pipeline import generators
 from torch_dedup.pipeline.dataset import DedupIterableDataset
 from torch_dedup.pipeline.lane import Lane
 from torch_dedup.pipeline.lifetime import when_dropped
-from torch_dedup.pipeline.local import Address, Client
+from torch_dedup.pipeline.local import Address, Client, DirectClient
 from torch_dedup.pipeline.makers import Batching
 from torch_dedup.pipeline.messages import Failed, Parcel, Rules, Seeds, Stop
 from torch_dedup.pipeline.orphans import leave_nothing_behind
@@ -141,7 +141,7 @@ class _Lanes(IterableDataset[list[Parcel]]):
             leave_nothing_behind()
             send_small_tensors_by_value()
         try:
-            client = Client(self._address)
+            client = (DirectClient if info is None else Client)(self._address)
         except ConnectionError:
             return
         with closing(client):

@@ -12,8 +12,10 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
+from weakref import WeakValueDictionary
 
 from torch_dedup.forking import outer_locks
 
@@ -21,6 +23,9 @@ T = TypeVar("T")
 
 _LENGTH = struct.Struct("<Q")
 _SECRET_BYTES = 32
+_CLOSED = "The training process has closed its channel."
+_HUNG_UP = object()
+_servers: "WeakValueDictionary[str, Server]" = WeakValueDictionary()
 
 
 class Address(NamedTuple):
@@ -53,7 +58,7 @@ class Client:
             self._socket.sendall(address.secret)
         except OSError as error:
             self.close()
-            raise ConnectionError("The training process has closed its channel.") from error
+            raise ConnectionError(_CLOSED) from error
 
     def send(self, message: Any) -> None:
         self._socket.sendall(_frame(message))
@@ -65,7 +70,7 @@ class Client:
             except BlockingIOError:
                 break
             if not data:
-                raise ConnectionError("The training process has closed its channel.")
+                raise ConnectionError(_CLOSED)
             self._buffer += data
         return messages
 
@@ -73,19 +78,68 @@ class Client:
         self._socket.close()
 
 
-class Connection(asyncio.Protocol):
+class Connection:
     """The server's end. Subclasses say what messages mean."""
 
-    def __init__(self, server: "Server") -> None:
-        self._server = server
-        self._buffer = bytearray()
-        self._trusted = False
+    def __init__(self, wire: "Wire") -> None:
+        self.send, self.hang_up = wire.send, wire.hang_up
 
     def heard(self, message: Any) -> None:
         raise NotImplementedError
 
     def left(self) -> None:
         """The client has gone."""
+
+
+class Wire(Protocol):
+    """What the server's thread can do to one client."""
+
+    def send(self, message: Any) -> None: ...
+
+    def hang_up(self) -> None: ...
+
+
+class DirectClient:
+    """A `Client` in the server's own process. Messages pass as they are, so neither end may change one."""
+
+    def __init__(self, address: Address) -> None:
+        self._server, self._queue = _servers[address.path], _Queue()
+        self._connection = self._server.call(partial(self._server.admit, self._queue))
+
+    def send(self, message: Any) -> None:
+        self._server.post(self._connection.heard, message)
+
+    def receive(self, wait: bool = True) -> list[Any]:
+        messages: list[Any] = []
+        while (wait and not messages) or not self._queue.messages.empty():
+            if (message := self._queue.messages.get()) is _HUNG_UP:
+                self._queue.hang_up()
+                if messages:
+                    break
+                raise ConnectionError(_CLOSED)
+            messages.append(message)
+        return messages
+
+    def close(self) -> None:
+        self._server.post(self._server.dismiss, self._queue)
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.messages: SimpleQueue[Any] = SimpleQueue()
+
+    def send(self, message: Any) -> None:
+        self.messages.put(message)
+
+    def hang_up(self) -> None:
+        self.messages.put(_HUNG_UP)
+
+
+class _Socket(asyncio.Protocol):
+    def __init__(self, server: "Server") -> None:
+        self._server = server
+        self._buffer = bytearray()
+        self._trusted = False
 
     def send(self, message: Any) -> None:
         if not self._transport.is_closing():
@@ -99,7 +153,7 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: Any) -> None:
         self._transport: asyncio.Transport = transport
-        self._server.connections.add(self)
+        self._connection = self._server.admit(self)
 
     def data_received(self, data: bytes) -> None:
         self._buffer += data
@@ -115,22 +169,22 @@ class Connection(asyncio.Protocol):
 
     def _hear_all(self) -> None:
         for message in _take_messages(self._buffer):
-            self.heard(message)
+            self._connection.heard(message)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._server.connections.discard(self)
-        self._server.run(self.left)
+        self._server.run(self._server.dismiss, self)
 
 
 class Server:
     """Owns a thread. Whatever runs there needs no lock, and no signal handler can interrupt it."""
 
-    def __init__(self, accept: Callable[["Server"], Connection], on_error: Callable[[Exception], None]) -> None:
+    def __init__(self, accept: Callable[[Wire], Connection], on_error: Callable[[Exception], None]) -> None:
         # An abstract socket has no file that a kill could leave behind.
         folder = "\0" if sys.platform == "linux" else tempfile.gettempdir() + "/"
         self.address = Address(f"{folder}dedup-{secrets.token_hex(8)}", secrets.token_bytes(_SECRET_BYTES))
-        self.connections: set[Connection] = set()
-        self._on_error = on_error
+        self._connections: dict[Wire, Connection] = {}
+        self._accept, self._on_error = accept, on_error
+        _servers[self.address.path] = self
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(self.address.path)
         self._loop = asyncio.SelectorEventLoop()
@@ -138,26 +192,33 @@ class Server:
         self._working = threading.RLock()  # The thread may be importing a module, which no child should inherit.
         outer_locks.add(self._working)
         listening: SimpleQueue[None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, args=(accept, listening), name="dedup", daemon=True)
+        self._thread = threading.Thread(target=self._serve, args=(listening,), name="dedup", daemon=True)
         self._thread.start()
         listening.get()
 
-    def _serve(self, accept: Callable[["Server"], Connection], listening: SimpleQueue[None]) -> None:
+    def _serve(self, listening: SimpleQueue[None]) -> None:
         loop = self._loop
         server = loop.run_until_complete(
-            loop.create_unix_server(lambda: accept(self), sock=self._listener, backlog=socket.SOMAXCONN)
+            loop.create_unix_server(lambda: _Socket(self), sock=self._listener, backlog=socket.SOMAXCONN)
         )
         listening.put(None)
         loop.run_forever()
         with suppress(OSError):
             self._listener.shutdown(socket.SHUT_RDWR)
         server.close()
-        for connection in list(self.connections):
-            connection.hang_up()
+        for wire in list(self._connections):
+            wire.hang_up()
         loop.run_until_complete(asyncio.sleep(0))
         loop.close()
         with suppress(OSError, ValueError):
             os.unlink(self.address.path)
+
+    def admit(self, wire: Wire) -> Connection:
+        connection = self._connections[wire] = self._accept(wire)
+        return connection
+
+    def dismiss(self, wire: Wire) -> None:
+        self._connections.pop(wire).left()
 
     def run(self, function: Callable[..., object], *arguments: Any) -> None:
         with self._working:

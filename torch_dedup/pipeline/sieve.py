@@ -1,7 +1,6 @@
 """Which records may still be trained on: the digests that are committed or staged, and the rule on repeats."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,19 +9,6 @@ from torch_dedup.index import DigestCounter, DigestSet
 from torch_dedup.pipeline.messages import Digests, Integers, Rules
 
 Mask = NDArray[np.bool_]
-
-# From this many on, it pays to let go of the GIL. For fewer, getting it back would take longer than the work.
-_LONG_RUN = 2048
-
-
-def _admit_in_runs(admit_all: Callable[[Digests], Mask], digests: Digests, wanted: int) -> Integers:
-    admitted, start = [np.empty(0, np.int64)], 0
-    while wanted and start < len(digests):
-        run = digests[start : start + wanted]
-        admitted.append(np.flatnonzero(admit_all(run)) + start)
-        start += len(run)
-        wanted -= len(admitted[-1])
-    return np.concatenate(admitted)
 
 
 class Sieve(ABC):
@@ -65,9 +51,7 @@ class OnceSieve(Sieve):
         return self._taken.contains(digests)
 
     def admit(self, digests: Digests, wanted: int) -> Integers:
-        if wanted < _LONG_RUN:
-            return self._taken.insert_until(digests, wanted)
-        return _admit_in_runs(self._taken.insert, digests, wanted)
+        return self._taken.insert_until(digests, wanted)
 
     def release(self, digests: Digests) -> None:
         self._taken.remove(digests)
@@ -100,12 +84,15 @@ class CountingSieve(Sieve):
         return self._taken.get(digests) >= self._limit
 
     def admit(self, digests: Digests, wanted: int) -> Integers:
-        return _admit_in_runs(self._admit_all, digests, wanted)
-
-    def _admit_all(self, digests: Digests) -> Mask:
-        allowed = self._taken.add(digests) < self._limit
-        self._taken.subtract(digests[~allowed])
-        return allowed
+        admitted, start = [np.empty(0, np.int64)], 0
+        while wanted and start < len(digests):
+            run = digests[start : start + wanted]
+            allowed = self._taken.add(run) < self._limit
+            self._taken.subtract(run[~allowed])
+            admitted.append(np.flatnonzero(allowed) + start)
+            start += len(run)
+            wanted -= len(admitted[-1])
+        return np.concatenate(admitted)
 
     def release(self, digests: Digests) -> None:
         self._taken.subtract(digests)
