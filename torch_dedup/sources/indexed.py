@@ -14,14 +14,21 @@ from torch_dedup.sources.chunker import MAX_BYTES, MAX_RECORDS
 from torch_dedup.sources.streams import set_epoch
 
 _ROUNDS = 8
+_LONGEST_RUN = 64
+_FEWEST_RUNS = 64
 
 
 def lane_indices(count: int, shard: Shard, block: int = MAX_RECORDS) -> Iterator[NDArray[np.int64]]:
     """This lane's share of `range(count)`, a block at a time."""
-    stride = shard.ranks * shard.workers
+    of_rank = len(range(shard.rank, count, shard.ranks))
+    # Neighbours share pages, which each forked worker that touches them must copy. So workers take runs.
+    run = max(1, min(_LONGEST_RUN, of_rank // (shard.workers * _FEWEST_RUNS)))
+    rounds, rest = divmod(of_rank, run * shard.workers)
+    share = rounds * run + max(0, min(run, rest - shard.worker * run))
     keys = np.random.default_rng([shard.seed % 2**64, shard.pass_index]).integers(2**63, size=_ROUNDS, dtype=np.uint64)
-    for start in range(shard.rank + shard.worker * shard.ranks, count, block * stride):
-        indices = np.arange(start, min(count, start + block * stride), stride)
+    for start in range(0, share, block):
+        runs, offsets = np.divmod(np.arange(start, min(share, start + block)), run)
+        indices = ((runs * shard.workers + shard.worker) * run + offsets) * shard.ranks + shard.rank
         yield _permute(indices, count, keys) if shard.shuffle else indices
 
 
