@@ -76,7 +76,7 @@ def test_shuffling_depends_on_the_seed_and_the_pass_only():
     assert sorted(first) == sorted(FIRSTS) and len({*map(tuple, (first, second, other, FIRSTS))}) == 4
 
 
-@pytest.mark.parametrize("count", [0, 1, 2, 5, 64, 1000, 20_001])
+@pytest.mark.parametrize("count", [0, 1, 2, 5, 64, 1000, 20_001, 100_003])
 def test_lanes_of_ranks_with_different_worker_counts_cover_each_index_once(count):
     shards = [Shard(rank, 3, worker, rank + 1, shuffle=True) for rank in range(3) for worker in range(rank + 1)]
     assert sorted(index for shard in shards for block in lane_indices(count, shard) for index in block) == [
