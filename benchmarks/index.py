@@ -19,7 +19,7 @@ from torch_dedup.index import DigestSet, TwoStageDeduplicator
 
 BATCH = 4096
 IN_FLIGHT = 100
-BLOCK = 1 << 20
+BLOCK = 1 << 19
 
 FIRST_USE = """
 import time
@@ -58,8 +58,7 @@ def stage_and_commit(digests: np.ndarray) -> int:
 
 def restore(digests: np.ndarray) -> int:
     table = DigestSet(len(digests))
-    for block in in_blocks(digests, BLOCK):
-        table.insert(block)
+    table.load(in_blocks(digests, BLOCK))
     return len(table)
 
 

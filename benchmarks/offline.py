@@ -188,8 +188,10 @@ def run(scale: float) -> list[Row]:
     sizes = [(shape, int(count * scale), width) for shape, (count, width) in SHAPES.items()]
     rows = [row for size in sizes for row in beside_engines(*size)]
     python = os.environ.get("DATATROVE_PYTHON", sys.executable)
-    if subprocess.run([python, "-c", "import datatrove"], capture_output=True).returncode:
-        rows.append(Row("`copy` beside datatrove", "", "not run: set DATATROVE_PYTHON to a Python with it"))
+    if subprocess.run([python, "-c", "import datatrove.pipeline.dedup"], capture_output=True).returncode:
+        rows.append(
+            Row("`copy` beside datatrove", "", "not run: set DATATROVE_PYTHON to a Python with `datatrove[processing]`")
+        )
     else:
         rows += [row for shape, count, width in sizes for row in beside_datatrove(python, shape, count // 10, width)]
     # Below full size, starting Python is much of the time and most of the memory.

@@ -72,7 +72,7 @@ def resuming(scale: float, size: int, folder: Path) -> Iterator[Row]:
         again.load_state_dict(state)
         return next(iter(again))
 
-    fast, replay = race(lambda: first_batch(FileSource), lambda: first_batch(Replayed), rounds=2)
+    fast, replay = race(lambda: first_batch(FileSource), lambda: first_batch(Replayed))
     work = f"first batch after a resume at 90% of {rows / 1e6:g}M Parquet rows of {size} B"
     yield Row(work, f"{fast:.2f} s", f"full replay {replay:.1f} s", f"{replay / fast:.1f}x", "20x", replay / fast >= 20)
 

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from torch_dedup.errors import DigestError
-from torch_dedup.index import DigestCounter, DigestMap, DigestSet, pieces, probing
+from torch_dedup.index import DigestCounter, DigestMap, DigestSet, pieces, probing, tables
 
 
 def u64(*values):
@@ -274,3 +274,16 @@ def test_a_child_gets_no_pages_of_an_uninherited_set_and_can_collect_it():
 
     assert holds_in_a_forked_child(check)
     assert tables[0].contains(digests).all()
+
+
+@pytest.mark.parametrize("pattern", ["random", "sequential", "few homes", "one piece"])
+@pytest.mark.parametrize(("cores", "reserved"), [(1, 1), (3, 1), (8, 1), (3, 0.3), (3, 0)])
+def test_loading_on_many_cores_gives_the_set_of_all_blocks(pattern, cores, reserved, monkeypatch):
+    monkeypatch.setattr(tables, "count_cores", lambda: cores)
+    values = np.random.default_rng(0).permutation(PATTERNS.get(pattern, random_digests)(900_000))
+    wanted, others = values[:800_000], values[800_000:]
+    blocks = [*np.split(wanted, [0, 10, 200_000, 300_000, 600_000]), wanted[::5]]
+    table = DigestSet(int(1_000_000 * reserved))
+    table.load(iter(blocks))
+    assert len(table) == len(np.unique(wanted)) and table.contains(wanted).all()
+    assert np.array_equal(table.contains(others), np.isin(others, wanted))

@@ -9,6 +9,7 @@ import mmap
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,7 +63,7 @@ class Pieces:
         per_piece = int(self._capacity * math.log(2))
         while True:
             entries = len(self._directory)
-            bounds = np.r_[0, np.flatnonzero(self._directory[1:] != self._directory[:-1]) + 1, entries]
+            bounds = self._bounds()
             lengths = np.diff(bounds)
             self.header[CAPACITY] = max(len(lengths) * per_piece, self._capacity)
             if total <= self.header[CAPACITY]:
@@ -76,6 +77,16 @@ class Pieces:
                 # Halving on a logarithmic scale makes that spread. Equal pieces would all fill at once.
                 middle = round(math.sqrt((entries + start) * (entries + end))) - entries
                 probing.split(self.header, int(self._directory[start]), self._take_piece(), middle, end)
+
+    def shares(self, count: int) -> list[tuple[int, int]]:
+        """Up to `count` runs of directory entries, of like lengths, of which no two lead to one piece."""
+        bounds = self._bounds()
+        cuts = bounds[bounds.searchsorted(np.arange(count + 1) * bounds[-1] // count)]
+        return list(pairwise(dict.fromkeys(cuts.tolist())))
+
+    def _bounds(self) -> NDArray[np.intp]:
+        directory = self._directory
+        return np.concatenate([[0], np.flatnonzero(directory[1:] != directory[:-1]) + 1, [len(directory)]])
 
     def items(self) -> Iterator[NDArray[np.uint64]]:
         """For each piece that is in use, a row of digests and, if there are values, a row of those."""

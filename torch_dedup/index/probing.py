@@ -222,6 +222,18 @@ def split(header: NDArray[np.int64], piece: int, sibling: int, first: int, end: 
         first += 1
 
 
+@kernel
+def select(header: NDArray[np.int64], digests: Any, first: int, end: int, out: NDArray[np.uint64]) -> int:
+    """Copy the digests of the directory entries from `first` to `end` into `out`, and count them."""
+    shift, salt, count = header[SHIFT], header[SALT], np.uint64(0)
+    for digest in digests:
+        out[count] = digest
+        count += np.uint64(
+            np.uint64(_entry(_placement(np.int64(digest), salt), shift) - first) < np.uint64(end - first)
+        )
+    return np.int64(count)  # type: ignore[return-value]
+
+
 Walk = Callable[[NDArray[np.int64], NDArray[np.uint64], NDArray[Any], int, int], tuple[int, int, int]]
 
 

@@ -1,14 +1,17 @@
 """A set, a counter and a map of digests, on one SwissTable. One thread at a time may use each."""
 
 import operator
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from torch_dedup.cores import count_cores
 from torch_dedup.errors import DigestError
 from torch_dedup.index.pieces import Pieces
-from torch_dedup.index.probing import CAPACITY, DONE, FULL, SIZE, Op, walker
+from torch_dedup.index.probing import CAPACITY, DONE, FULL, SIZE, Op, select, walker
 
 Digests = NDArray[np.uint64]
 Integers = NDArray[np.int64]
@@ -16,6 +19,8 @@ Mask = NDArray[np.bool_]
 
 MOST_DIGESTS = 1 << 35
 _FIRST_CAPACITY = 1024
+_SHARED_BLOCK = 1 << 16
+_MOST_THREADS = 8  # Each looks through every block for its share.
 _UINT64 = np.dtype(np.uint64)
 _NO_OUTPUT = np.empty(0, np.int64)
 
@@ -135,6 +140,23 @@ class DigestSet(_Table):
             raise
         return new
 
+    def load(self, blocks: Iterable[Digests]) -> None:
+        """Insert all these, on several cores, while the next block is fetched. If it raises, drop the set."""
+        blocks, threads = map(as_digests, blocks), min(count_cores(), _MOST_THREADS)
+        with ThreadPoolExecutor(threads, thread_name_prefix="torch-dedup-load") as pool:
+            block = next(blocks, None)
+            while block is not None:
+                pieces, jobs = self._pieces, []
+                if pieces and len(block) >= _SHARED_BLOCK and len(self) + len(block) <= pieces.header[CAPACITY]:
+                    jobs = [pool.submit(_insert_share, pieces.header, block, *each) for each in pieces.shares(threads)]
+                following = next(blocks, None)
+                outcomes = [job.result() for job in jobs]
+                if pieces:
+                    pieces.header[SIZE] += sum(added for _, added in outcomes)
+                if not outcomes or not all(done for done, _ in outcomes):
+                    self.insert(block)  # Only one thread may grow or rebuild the table.
+                block = following
+
     def insert_until(self, digests: Digests, wanted: int) -> Integers:
         """Insert in order, stop right after the `wanted`-th new digest, and return the new ones' indices."""
         digests = as_digests(digests)
@@ -150,6 +172,14 @@ class DigestSet(_Table):
     def remove(self, digests: Digests) -> None:
         """Remove those of `digests` that are here."""
         self._walk(Op.REMOVE, as_digests(digests), _NO_OUTPUT)
+
+
+def _insert_share(header: Integers, digests: Digests, first: int, end: int) -> tuple[bool, int]:
+    """Whether it got through, and how many it added. A probe never leaves its piece, so shares need no lock."""
+    own, share = header.copy(), np.empty(len(digests), np.uint64)
+    share = share[: select(own, digests, first, end, share)]
+    status, _, _ = walker(Op.INSERT)(own, share, np.empty(len(share), np.bool_), 0, 0)
+    return status == DONE, own.item(SIZE) - header.item(SIZE)
 
 
 class DigestCounter(_Table):

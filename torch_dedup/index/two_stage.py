@@ -36,8 +36,7 @@ class TwoStageDeduplicator:
             self._log = Log.reopen(wal_dir, _LOG_KEY)
             try:
                 self._seen.reserve(self._log.count())
-                for frame in self._log.read():
-                    self._seen.insert(frame.digests)
+                self._seen.load(block.digests for block in self._log.read())
             except BaseException:
                 self._log.close()
                 raise

@@ -1,6 +1,5 @@
 """Runs generators on all cores, and gives their items in order."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -10,10 +9,6 @@ from typing import Generic, TypeVar
 
 Task = TypeVar("Task")
 Item = TypeVar("Item")
-
-
-def count_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def in_order(

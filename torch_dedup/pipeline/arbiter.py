@@ -194,10 +194,7 @@ class Arbiter:
 
     def _screen(self, rules: Rules, cursor: Cursor) -> Screen:
         sieve = make_sieve(rules, self._ledger.size(rules.scope), self._tells_replays(rules, cursor))
-        for digests, this_pass in self._ledger.history(rules.scope):
-            sieve.restore(digests, this_pass)
-            if this_pass:
-                self._watch.restored(digests)
+        sieve.restore(self._watch.sampling(self._ledger.history(rules.scope)))
         return Screen(rules, sieve, self.exclusion.digests if self.exclusion else None)
 
     def _release(self, step: Step, routes: list[tuple[int, int]]) -> None:

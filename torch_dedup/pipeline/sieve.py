@@ -1,6 +1,7 @@
 """Which records may still be trained on: the digests that are committed or staged, and the rule on repeats."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,12 +10,13 @@ from torch_dedup.index import DigestCounter, DigestSet
 from torch_dedup.pipeline.messages import Digests, Integers, Rules
 
 Mask = NDArray[np.bool_]
+History = Iterable[tuple[Digests, bool]]  # Blocks, each with whether it is of this pass.
 
 
 class Sieve(ABC):
     @abstractmethod
-    def restore(self, digests: Digests, this_pass: bool) -> None:
-        """Take in digests that were committed before."""
+    def restore(self, history: History) -> None:
+        """Take in the digests that were committed before."""
 
     @abstractmethod
     def spent(self, digests: Digests) -> Mask:
@@ -42,10 +44,14 @@ class OnceSieve(Sieve):
         self._taken = DigestSet(expected, inherit=False)
         self._unmet = DigestCounter(inherit=False) if tell_replays else None
 
-    def restore(self, digests: Digests, this_pass: bool) -> None:
-        self._taken.insert(digests)
-        if this_pass and self._unmet is not None:
-            self._unmet.add(digests)
+    def restore(self, history: History) -> None:
+        def blocks() -> Iterator[Digests]:
+            for digests, this_pass in history:
+                if this_pass and self._unmet is not None:
+                    self._unmet.add(digests)
+                yield digests
+
+        self._taken.load(blocks())
 
     def spent(self, digests: Digests) -> Mask:
         return self._taken.contains(digests)
@@ -75,10 +81,11 @@ class CountingSieve(Sieve):
         self._taken = DigestCounter(inherit=False)
         self._unmet = DigestCounter(inherit=False)
 
-    def restore(self, digests: Digests, this_pass: bool) -> None:
-        self._taken.add(digests)
-        if this_pass:
-            self._unmet.add(digests)
+    def restore(self, history: History) -> None:
+        for digests, this_pass in history:
+            self._taken.add(digests)
+            if this_pass:
+                self._unmet.add(digests)
 
     def spent(self, digests: Digests) -> Mask:
         return self._taken.get(digests) >= self._limit

@@ -9,8 +9,9 @@ from tqdm import tqdm
 from torch_dedup.index import DigestSet
 from torch_dedup.pipeline.backlog import Backlog
 from torch_dedup.pipeline.drought import Drought
-from torch_dedup.pipeline.messages import Digests, Offer, Rules
+from torch_dedup.pipeline.messages import Offer, Rules
 from torch_dedup.pipeline.schedule import PATIENCE
+from torch_dedup.pipeline.sieve import History
 
 _SAMPLE = 1 << 16
 _HEAD = 16
@@ -39,11 +40,14 @@ class Watch:
             )
         self._drought = Drought(lanes, max(to_replay, committed))
 
-    def restored(self, digests: Digests) -> None:
-        """Remember the first digests committed in this pass, which a replay should meet."""
-        if self._sample is None:
-            self._sample = DigestSet()
-        self._sample.insert(digests[: max(0, _SAMPLE - len(self._sample))])
+    def sampling(self, history: History) -> History:
+        """Passes it on, and remembers the first digests committed in this pass, which a replay should meet."""
+        for digests, this_pass in history:
+            if this_pass:
+                if self._sample is None:
+                    self._sample = DigestSet()
+                self._sample.insert(digests[: max(0, _SAMPLE - len(self._sample))])
+            yield digests, this_pass
 
     def offered(self, lane: Backlog, offer: Offer) -> None:
         count = offer.skipped + len(offer.digests)

@@ -22,7 +22,7 @@ from torch_dedup.wal.format import (
     frame_header,
 )
 
-_BLOCK_DIGESTS = 1 << 18
+_BLOCK_DIGESTS = 1 << 19
 _READ_AHEAD = 8
 
 
