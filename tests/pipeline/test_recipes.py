@@ -219,6 +219,18 @@ def test_the_hook_takes_no_replayed_record_for_a_duplicate(workers):
     assert Counter(seen) == Counter(RECORDS) - Counter(ALL)
 
 
+@pytest.mark.parametrize("universe", [5_000, 200_000])
+def test_long_chunks_give_the_same_batches_and_duplicates_across_a_resume(universe):
+    records, seen = np.random.default_rng(0).integers(universe, size=60_000).tolist(), []
+    loader = make(records, 500)
+    done = train(loader, 8)
+    before = loader.stats.duplicates
+    rest = train(resumed(saved(loader), records, 500, {"on_duplicate": lambda record, _: seen.append(record)}))
+    firsts = list(dict.fromkeys(records))
+    assert [record for batch in done + rest for record in batch] == firsts
+    assert len(seen) == len(records) - len(firsts) - before
+
+
 @pytest.mark.parametrize(
     "exclude", [{5, 6}, np.array([5, 6]), pa.array([5, 6]), pd.Series(ALL)[5:7], DedupIterableDataset([5, 6])]
 )

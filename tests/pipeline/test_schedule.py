@@ -5,10 +5,17 @@ from dataclasses import replace
 import pytest
 
 from tests.pipeline.simulation import Job, model
-from torch_dedup.pipeline import schedule
+from torch_dedup.pipeline import backlog, schedule
 from torch_dedup.pipeline.messages import Rules
 
 pytestmark = pytest.mark.filterwarnings("ignore:Since the resume", "ignore:Nothing new")
+
+
+@pytest.fixture(autouse=True)
+def sifting_some_offers(monkeypatch):
+    """Only long offers go unsifted in a real job, and the result must not depend on which."""
+    rng = random.Random(0)
+    monkeypatch.setattr(backlog.Screen, "_holds_many_spent", lambda screen, digests: rng.random() < 0.6)
 
 
 def random_streams(rng, ranks=None):

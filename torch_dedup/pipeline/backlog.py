@@ -43,8 +43,11 @@ class Screen:
 
     def is_worth_sifting(self, digests: Digests) -> bool:
         """Sifting looks each digest up a second time. That pays if it spares tokenizing, or refuses many."""
-        if len(digests) < 16 * _SAMPLE or self.rules.packing or self.rules.counts_repeats:
-            return True
+        return bool(self.rules.packing) or self.rules.counts_repeats or self._holds_many_spent(digests)
+
+    def _holds_many_spent(self, digests: Digests) -> bool:
+        if len(digests) < 16 * _SAMPLE:
+            return True  # Finding out would cost as much as sifting.
         sample = self.sieve.spent(digests[:: len(digests) // _SAMPLE])
         return bool(3 * np.count_nonzero(sample) > len(sample))
 
