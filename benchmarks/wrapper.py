@@ -45,6 +45,7 @@ def dicts(scale: float) -> Iterator[Row]:
             records = pa.table({"text": texts(count, size, duplicates)}).to_pylist()
             dataset = DedupIterableDataset(records, key="text")
             ours, peer = race(drain(partial(iter, dataset)), drain(partial(by_hand, records)))
+            del records, dataset  # Or two inputs would be in memory at once.
             work = f"Python dicts through the wrapper, {size} B, {duplicates:.0%} duplicates"
             yield row(work, count, ours, "`xxhash` and `set`", peer, bar)
 
@@ -107,6 +108,7 @@ def loaders(scale: float) -> Iterator[Row]:
         )
         work = f"`DedupDataLoader`, 2 workers, batches of 64, {name}"
         yield row(work, len(records), ours, "plain `DataLoader`", peer, 0.85)
+        del records
 
 
 def run(scale: float) -> list[Row]:

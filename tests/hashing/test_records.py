@@ -104,3 +104,12 @@ def test_a_record_that_contains_itself_is_refused():
     record["items"] += [record, record]
     with pytest.raises(DigestError, match="contains itself"):
         digest_records([record])
+
+
+@pytest.mark.parametrize("dtype", ["u1", "?", "<i2", ">i4", "i8", "u8", "f4", "c8"])
+@pytest.mark.parametrize("shape", [(70_000,), (3, 160, 150)])
+def test_a_large_array_has_the_digest_of_its_nested_lists(dtype, shape):
+    array = np.random.default_rng(0).integers(200, size=shape).astype(dtype)
+    for view in array, array.T:
+        tensor = torch.from_numpy(view.astype(view.dtype.newbyteorder("=")))
+        assert digest(view) == digest(tensor) == digest({"x": tensor}, "x") == digest(view.tolist())

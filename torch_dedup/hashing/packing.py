@@ -32,6 +32,12 @@ def canonical_floats(array: NDArray[Any]) -> NDArray[np.float64]:
 
 def pack_array(array: NDArray[Any]) -> Encoded | None:
     """The encoding of an array that is not empty, or None if its items cannot be packed."""
+    parts = pack_in_parts(array)
+    return parts and (parts[0], parts[1] + parts[2].data)
+
+
+def pack_in_parts(array: NDArray[Any]) -> tuple[int, bytes, NDArray[Any]] | None:
+    """The tag, and the payload as its first bytes and its numbers, which may be the array itself."""
     kind = array.dtype.kind
     if kind in "iu":
         tag = _integer_tag(array)
@@ -44,7 +50,7 @@ def pack_array(array: NDArray[Any]) -> Encoded | None:
     else:
         return None
     array = np.ascontiguousarray(array, _DTYPES[tag])
-    return (tag, array.tobytes()) if array.ndim == 1 else _grid(array.shape, tag, array)
+    return (tag, b"", array) if array.ndim == 1 else (fmt.GRID, _grid_head(array.shape, tag, array), array)
 
 
 def pack_ints(items: Sequence[int]) -> Encoded | None:
@@ -89,9 +95,8 @@ def _integer_tag(array: NDArray[Any]) -> int | None:
     return fmt.INT64S if high < 2**63 else None
 
 
-def _grid(shape: Sequence[int], tag: int, numbers: NDArray[Any]) -> Encoded:
-    head = struct.pack(f"<BQ{len(shape)}qBQ", fmt.INT64S, 8 * len(shape), *shape, tag, numbers.nbytes)
-    return fmt.GRID, head + numbers.data
+def _grid_head(shape: Sequence[int], tag: int, numbers: NDArray[Any]) -> bytes:
+    return struct.pack(f"<BQ{len(shape)}qBQ", fmt.INT64S, 8 * len(shape), *shape, tag, numbers.nbytes)
 
 
 def _stack(items: list[Encoded]) -> Encoded | None:
@@ -99,7 +104,8 @@ def _stack(items: list[Encoded]) -> Encoded | None:
     widest = max(tags)
     if len(set(shapes)) > 1 or (widest > fmt.INT64S and min(tags) != widest):
         return None
-    return _grid((len(items), *shapes[0]), widest, np.concatenate(parts, dtype=_DTYPES[widest]))
+    numbers = np.concatenate(parts, dtype=_DTYPES[widest])
+    return fmt.GRID, _grid_head((len(items), *shapes[0]), widest, numbers) + numbers.data
 
 
 def _unpack(item: Encoded) -> tuple[tuple[int, ...], int, NDArray[Any]]:

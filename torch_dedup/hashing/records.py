@@ -14,7 +14,8 @@ from torch_dedup.hashing import format as fmt
 from torch_dedup.hashing.format import HEADER, frame, join_frames
 from torch_dedup.hashing.keys import Field, Key, key_fields, pick
 from torch_dedup.hashing.normalize import NormalizedText
-from torch_dedup.hashing.values import encode
+from torch_dedup.hashing.packing import pack_in_parts
+from torch_dedup.hashing.values import as_array, encode
 
 # The kernels are several times faster, but cost a moment to load and seconds to compile. So a process
 # turns to them only once it has spent about as long without them as loading them takes.
@@ -60,13 +61,22 @@ def _digest(record: Any, fields: tuple[Field, ...] | None) -> int:
         if len(fields) > 1:
             return xxh3_64_intdigest(join_frames([encode(pick(record, field)) for field in fields]))
         record = pick(record, fields[0])
+    if type(record) not in _PLAIN and (array := as_array(record)) is not None:
+        if array.nbytes >= _STREAMED_BYTES and (parts := pack_in_parts(array)):
+            return _streamed(*parts)
+        record = array
     tag, payload = encode(record)
     if tag == fmt.TEXT or tag == fmt.BYTES:
         return xxh3_64_intdigest(payload)
     if len(payload) < _STREAMED_BYTES:
         return xxh3_64_intdigest(frame((tag, payload)), fmt.VALUE_SEED)
-    state = xxh3_64(HEADER.pack(tag, len(payload)), fmt.VALUE_SEED)
-    state.update(payload)
+    return _streamed(tag, b"", payload)
+
+
+def _streamed(tag: int, head: bytes, rest: Any) -> int:
+    """Hashes a large payload where it lies, since a copy would cost more than the hash."""
+    state = xxh3_64(HEADER.pack(tag, len(head) + memoryview(rest).nbytes) + head, fmt.VALUE_SEED)
+    state.update(rest)
     return state.intdigest()
 
 

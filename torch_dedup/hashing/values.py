@@ -113,15 +113,22 @@ def _memoryview(value: memoryview, depth: int) -> Encoded:
     return _array(np.asarray(value), depth)
 
 
-def _tensor(value: Any, depth: int) -> Encoded:
-    if value.is_nested:
-        return _sequence(value.unbind(), depth)
+def as_array(value: Any) -> Any:
+    """A NumPy array with the encoding of `value`, if that is a plain array or a tensor. Otherwise None."""
+    kind: type = type(value)
+    if kind is np.ndarray:
+        return value
+    if _encoder_for(kind) is not _tensor or value.is_nested:
+        return None
     try:
         # Not `numpy()`, which would leave the user's tensor unable to resize.
-        array = np.from_dlpack(value.resolve_neg())
+        return np.from_dlpack(value.resolve_neg())
     except (TypeError, RuntimeError, BufferError):
-        array = _converted_tensor(value)
-    return _array(array, depth)
+        return _converted_tensor(value)
+
+
+def _tensor(value: Any, depth: int) -> Encoded:
+    return _sequence(value.unbind(), depth) if value.is_nested else _array(as_array(value), depth)
 
 
 def _converted_tensor(value: Any) -> Any:

@@ -22,6 +22,7 @@ _PIECE_BYTES = 2 << 20
 _SPARE_GROUPS = 16
 _DIGESTS_PER_HOME = SLOTS * 7 / 8
 _MOST_HOMES = _PIECE_BYTES // GROUP_BYTES - _SPARE_GROUPS
+PIECE_DIGESTS = int(_MOST_HOMES * _DIGESTS_PER_HOME)
 # The directory is fine enough that rounding a run's length barely changes how full its piece gets.
 _SHORTEST_RUN = 48
 _FEWEST_ENTRIES = 8192

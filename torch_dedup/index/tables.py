@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from torch_dedup.cores import count_cores
 from torch_dedup.errors import DigestError
-from torch_dedup.index.pieces import Pieces
+from torch_dedup.index.pieces import PIECE_DIGESTS, Pieces
 from torch_dedup.index.probing import CAPACITY, DONE, FULL, SIZE, Op, select, walker
 
 Digests = NDArray[np.uint64]
@@ -88,7 +88,8 @@ class _Table:
             if status == DONE:
                 return listed
             if status == FULL:
-                self.reserve(len(self) + 1)
+                # Until it fills a piece, a table grows by rebuilding, so a long call makes room for all its rest.
+                self.reserve(max(len(self) + 1, min(len(self) + len(digests) - position, PIECE_DIGESTS)))
             else:  # These values are not spread like digests, so scramble them from now on.
                 self._rebuild(pieces.header.item(CAPACITY), pieces.salt + 1)
 
