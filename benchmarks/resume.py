@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -67,14 +68,15 @@ def resuming(scale: float, size: int, folder: Path) -> Iterator[Row]:
     work = f"a checkpoint's pause, as the set grows from 2M to {loader.stats.unique / 1e6:.0f}M ({size} B rows)"
     yield Row(work, f"{first:.1f} ms, then {last:.1f} ms", "", f"{last / first:.2f}x", "no growth", last < 1.5 * first)
 
-    def first_batch(kind: type[FileSource]) -> Any:
+    def resume(kind: type[FileSource], batches: int) -> Any:
         again = make(kind)
         again.load_state_dict(state)
-        return next(iter(again))
+        return list(islice(again, batches))
 
-    fast, replay = race(lambda: first_batch(FileSource), lambda: first_batch(Replayed))
+    fast, replay, later = race(*(partial(resume, *each) for each in ((FileSource, 1), (Replayed, 1), (FileSource, 20))))
     work = f"first batch after a resume at 90% of {rows / 1e6:g}M Parquet rows of {size} B"
-    yield Row(work, f"{fast:.2f} s", f"full replay {replay:.1f} s", f"{replay / fast:.1f}x", "20x", replay / fast >= 20)
+    yield Row(work, f"{fast:.3f} s", f"replay {replay:.2f} s", f"{replay / fast:.1f}x", "20x", replay / fast >= 20)
+    yield Row("the 20th batch, by which the whole set is rebuilt", f"{later:.2f} s")
 
 
 def starting(folder: Path) -> Iterator[Row]:

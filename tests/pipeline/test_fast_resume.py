@@ -10,6 +10,8 @@ from tests.pipeline.test_loader import flat, make, resumed, saved, train
 from tests.probe import lane_share, with_duplicates
 from torch_dedup import FileSource
 from torch_dedup.errors import SetupError, SourceError
+from torch_dedup.pipeline import arbiter
+from torch_dedup.pipeline.sieve import OnceSieve
 
 RECORDS = with_duplicates(1000)
 ALL_DISTINCT = range(1000)
@@ -51,6 +53,21 @@ def test_finished_row_groups_are_not_read_again_on_any_topology(tmp_path, worker
     assert len(source.pieces_read()) <= 10
     assert again.stats._replace(replayed=0) == loader.stats._replace(replayed=0)
     assert again.stats.records == len(RECORDS) and again.stats.excluded == RECORDS.count(3) + RECORDS.count(500)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_long_log_is_restored_for_the_first_offers_and_then_whole(tmp_path, workers, monkeypatch):
+    monkeypatch.setattr(arbiter, "_LATE_DIGESTS_PER_LANE", 100)
+    sizes, restore = [], OnceSieve.restore
+    monkeypatch.setattr(OnceSieve, "restore", lambda *call: (restore(*call), sizes.append(len(call[0]._taken))))
+    source = parquet(tmp_path)
+    loader = make(source, 10, BY_ID, num_workers=workers, wal_dir=tmp_path / "log")
+    train(loader, 70)
+    state, rest = saved(loader), train(loader)
+    sizes.clear()
+    assert train(resumed(state, source, 10, BY_ID, num_workers=workers)) == rest
+    first, whole = sizes
+    assert first < 300 and whole >= 700
 
 
 def test_a_changed_file_is_read_again_and_only_its_new_records_are_trained_on(tmp_path):

@@ -5,17 +5,18 @@ from dataclasses import replace
 import pytest
 
 from tests.pipeline.simulation import Job, model
-from torch_dedup.pipeline import backlog, schedule
+from torch_dedup.pipeline import arbiter, backlog, schedule
 from torch_dedup.pipeline.messages import Rules
 
 pytestmark = pytest.mark.filterwarnings("ignore:Since the resume", "ignore:Nothing new")
 
 
 @pytest.fixture(autouse=True)
-def sifting_some_offers(monkeypatch):
-    """Only long offers go unsifted in a real job, and the result must not depend on which."""
+def taking_shortcuts_at_random(monkeypatch):
+    """A real job takes these only when it is large, and the result must not depend on them."""
     rng = random.Random(0)
     monkeypatch.setattr(backlog.Screen, "_holds_many_spent", lambda screen, digests: rng.random() < 0.6)
+    monkeypatch.setattr(arbiter.Arbiter, "_restores_late", lambda *_: rng.random() < 0.5)
 
 
 def random_streams(rng, ranks=None):

@@ -24,10 +24,13 @@ from torch_dedup.pipeline.messages import (
 )
 from torch_dedup.pipeline.outbox import Mail, Outbox
 from torch_dedup.pipeline.ranks import missing_ranks
+from torch_dedup.pipeline.restoring import Restorer
 from torch_dedup.pipeline.schedule import Schedule
 from torch_dedup.pipeline.sieve import make_sieve
 from torch_dedup.pipeline.watch import Watch
 from torch_dedup.sources.exclusion import Exclusion
+
+_LATE_DIGESTS_PER_LANE = 1 << 20
 
 
 class Arbiter:
@@ -160,15 +163,16 @@ class Arbiter:
         for rank, workers in zip(readers, layout, strict=True):
             self._outbox.bundle_sizes[rank] = dict.fromkeys(range(workers), 1)
         self._watch = Watch(rules, sum(layout), cursor.stats.records, self._ledger.size(rules.scope))
+        self._watch.expect(self._ledger.history("epoch"))
+        # Skipped records are not seen, so they can neither cancel a commit nor be told from a duplicate.
+        skips = not rules.counts_repeats and not self._tells_replays(rules, cursor)
         self._schedule = Schedule(
             cursor,
-            self._screen(rules, cursor),
+            self._screen(rules, cursor, skips),
             lambda replica, worker: partial(self._outbox.add, readers[replica], worker),
             self._release,
         )
         self._changed = {lane for lanes in self._schedule.lanes for lane in lanes}
-        # Skipped records are not seen, so they can neither cancel a commit nor be told from a duplicate.
-        skips = not rules.counts_repeats and not self._tells_replays(rules, cursor)
         for replica, members in enumerate(self._members):
             start = Start(
                 cursor.pass_index,
@@ -192,10 +196,18 @@ class Arbiter:
         """Whether `on_duplicate` needs a second set, since the lanes' places do not say what is a replay."""
         return rules.reports_duplicates and sum(place.walked for place in cursor.places.values()) < cursor.stats.records
 
-    def _screen(self, rules: Rules, cursor: Cursor) -> Screen:
-        sieve = make_sieve(rules, self._ledger.size(rules.scope), self._tells_replays(rules, cursor))
-        sieve.restore(self._watch.sampling(self._ledger.history(rules.scope)))
-        return Screen(rules, sieve, self.exclusion.digests if self.exclusion else None)
+    def _screen(self, rules: Rules, cursor: Cursor, skips: bool) -> Screen:
+        sieve = make_sieve(rules, self._tells_replays(rules, cursor))
+        restorer = Restorer(sieve, partial(self._ledger.history, rules.scope), self._ledger.size(rules.scope))
+        gathering = skips and self._restores_late(rules, cursor)
+        if not gathering:
+            restorer.finish()
+        return Screen(rules, sieve, restorer, self.exclusion.digests if self.exclusion else None, gathering=gathering)
+
+    def _restores_late(self, rules: Rules, cursor: Cursor) -> bool:
+        """It reads the log twice, which pays if the lanes skip ahead and the log is far longer than their offers."""
+        is_long = self._ledger.size(rules.scope) >= _LATE_DIGESTS_PER_LANE * sum(cursor.layout)
+        return is_long and bool(cursor.done_parts) and not self._ledger.is_remote
 
     def _release(self, step: Step, routes: list[tuple[int, int]]) -> None:
         self._ledger.plan(step)

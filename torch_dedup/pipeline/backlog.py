@@ -20,12 +20,14 @@ from torch_dedup.pipeline.messages import (
     Rules,
     Weigh,
 )
+from torch_dedup.pipeline.restoring import Restorer
 from torch_dedup.pipeline.sieve import Mask, Sieve
 
 # How far a lane with nothing new may read ahead of its turns. Without a bound, an endless one would spin.
 LEAD = 1 << 20
 _WEIGHED_AT_ONCE = 512
 _SAMPLE = 64
+_MOST_GATHERED = 32  # Offers, whose records the lane must hold meanwhile.
 NO_WEIGHTS = np.empty((0, 2), np.int64)
 
 
@@ -35,11 +37,14 @@ class Screen:
 
     rules: Rules
     sieve: Sieve
+    restorer: Restorer
     excluded: DigestSet | None = None
     # Digests of the unfinished turn, which it may yet release. They are no ground for refusing others.
     tentative: list[Digests] = field(default_factory=list)
     # While set, only records from before the checkpoint may be matched with its commits.
     catching_up: bool = False
+    # While set, the sieve is empty, and offers wait until it is restored for them.
+    gathering: bool = False
 
     def is_worth_sifting(self, digests: Digests) -> bool:
         """Sifting looks each digest up a second time. That pays if it spares tokenizing, or refuses many."""
@@ -95,6 +100,20 @@ class Backlog:
         # Many candidates from before the checkpoint show that the source has changed its order.
         return self.offered >= self.resumed.settled or self.complete or self.candidates > 256
 
+    @property
+    def gathered(self) -> list[Digests]:
+        return [stretch.digests for stretch in self._unscreened]
+
+    @property
+    def lasts_a_turn(self) -> bool:
+        """Whether its first turn is likely to need no further offer."""
+        rules = self._screen.rules
+        return self.complete or self.offered > self.resumed.walked + (0 if rules.packing else 2 * rules.capacity)
+
+    @property
+    def has_gathered(self) -> bool:
+        return self.lasts_a_turn or self.failure is not None or len(self._unscreened) >= _MOST_GATHERED
+
     def add(self, offer: Offer) -> None:
         self._note_marks(offer)
         start = self.offered + offer.skipped
@@ -104,6 +123,10 @@ class Backlog:
         if not stretch.held:
             return
         self._exclude(stretch, offer)
+        if self._screen.gathering:
+            self._unscreened.append(stretch)
+            return
+        self._screen.restorer.finish()
         if self._screen.catching_up and self.offered > self.resumed.settled:
             self._cancel_replays(stretch, 0, self.resumed.settled)
             self._unscreened.append(stretch)
@@ -111,7 +134,7 @@ class Backlog:
             self._cancel_replays(stretch, 0, self.offered)
             self._sift(stretch)
 
-    def finish_catching_up(self) -> None:
+    def screen_waiting_offers(self) -> None:
         for stretch in self._unscreened:
             self._cancel_replays(stretch, self.resumed.settled, self.offered)
             self._sift(stretch)
@@ -225,6 +248,10 @@ class Backlog:
     def top_up(self) -> None:
         """Ask for what the next turn will need, so that all lanes read at once."""
         rules = self._screen.rules
+        if self._screen.gathering:
+            if not self.has_gathered:
+                self.ask(1)
+            return
         lacking = rules.capacity - self.candidates
         if rules.packing:
             lacking = self._weigh_ahead(2 * rules.capacity)

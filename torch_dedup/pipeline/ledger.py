@@ -100,6 +100,10 @@ class Ledger:
         else:
             self._cursor = cursor
 
+    @property
+    def is_remote(self) -> bool:
+        return self._log.is_remote
+
     def size(self, scope: str) -> int:
         return self._log.count(self._first_pass(scope))
 

@@ -97,16 +97,7 @@ class Schedule:
 
     def _steps(self) -> Generator[Backlog, None, None]:
         """Yields the lane that it must wait for."""
-        everyone = [lane for lanes in self.lanes for lane in lanes]
-        if self._screen.catching_up:
-            for lane in everyone:
-                while not lane.caught_up:
-                    lane.ask(1)
-                    yield lane
-            self._screen.catching_up = False
-            for lane in everyone:
-                lane.finish_catching_up()
-            self._changed.update(everyone)
+        yield from self._prepare()
         replicas = len(self.lanes)
         live = list(self._rotations)
         while live:
@@ -120,6 +111,25 @@ class Schedule:
             self._stretch_last_step()
             self._release_step()
         self._finish()
+
+    def _prepare(self) -> Iterator[Backlog]:
+        """Wait for the offers that must all be in before any is screened."""
+        screen, everyone = self._screen, [lane for lanes in self.lanes for lane in lanes]
+        if not screen.catching_up and not screen.gathering:
+            return
+        for lane in everyone:
+            while not (lane.has_gathered if screen.gathering else lane.caught_up):
+                lane.ask(1)
+                yield lane
+        if screen.gathering and all(lane.lasts_a_turn for lane in everyone):
+            gathered = [digests for lane in everyone for digests in lane.gathered]
+            screen.restorer.restore_for(np.concatenate([np.empty(0, np.uint64), *gathered]))
+        else:
+            screen.restorer.finish()
+        screen.catching_up = screen.gathering = False
+        for lane in everyone:
+            lane.screen_waiting_offers()
+        self._changed.update(everyone)
 
     def _next_parcel(self, rotation: deque[Backlog]) -> Iterator[Backlog]:
         """Give turns to one replica's lanes until one of them owes a parcel, or none is left."""

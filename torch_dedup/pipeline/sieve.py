@@ -15,8 +15,8 @@ History = Iterable[tuple[Digests, bool]]  # Blocks, each with whether it is of t
 
 class Sieve(ABC):
     @abstractmethod
-    def restore(self, history: History) -> None:
-        """Take in the digests that were committed before."""
+    def restore(self, history: History, expected: int) -> None:
+        """Take in digests that were committed before, about `expected` of them."""
 
     @abstractmethod
     def spent(self, digests: Digests) -> Mask:
@@ -40,17 +40,18 @@ class Sieve(ABC):
 
 
 class OnceSieve(Sieve):
-    def __init__(self, expected: int = 0, tell_replays: bool = False) -> None:
-        self._taken = DigestSet(expected, inherit=False)
+    def __init__(self, tell_replays: bool = False) -> None:
+        self._taken = DigestSet(inherit=False)
         self._unmet = DigestCounter(inherit=False) if tell_replays else None
 
-    def restore(self, history: History) -> None:
+    def restore(self, history: History, expected: int) -> None:
         def blocks() -> Iterator[Digests]:
             for digests, this_pass in history:
                 if this_pass and self._unmet is not None:
                     self._unmet.add(digests)
                 yield digests
 
+        self._taken.reserve(len(self._taken) + expected)
         self._taken.load(blocks())
 
     def spent(self, digests: Digests) -> Mask:
@@ -81,7 +82,7 @@ class CountingSieve(Sieve):
         self._taken = DigestCounter(inherit=False)
         self._unmet = DigestCounter(inherit=False)
 
-    def restore(self, history: History) -> None:
+    def restore(self, history: History, expected: int) -> None:
         for digests, this_pass in history:
             self._taken.add(digests)
             if this_pass:
@@ -118,7 +119,7 @@ class CountingSieve(Sieve):
         return self._taken.add(digests)
 
 
-def make_sieve(rules: Rules, expected: int = 0, tell_replays: bool = False) -> Sieve:
+def make_sieve(rules: Rules, tell_replays: bool = False) -> Sieve:
     if rules.counts_repeats:
         return CountingSieve(np.iinfo(np.int64).max if rules.audit else rules.max_repeats)
-    return OnceSieve(expected, tell_replays)
+    return OnceSieve(tell_replays)

@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from itertools import islice
 
 import numpy as np
 from tqdm import tqdm
@@ -40,14 +41,11 @@ class Watch:
             )
         self._drought = Drought(lanes, max(to_replay, committed))
 
-    def sampling(self, history: History) -> History:
-        """Passes it on, and remembers the first digests committed in this pass, which a replay should meet."""
-        for digests, this_pass in history:
-            if this_pass:
-                if self._sample is None:
-                    self._sample = DigestSet()
-                self._sample.insert(digests[: max(0, _SAMPLE - len(self._sample))])
-            yield digests, this_pass
+    def expect(self, this_pass: History) -> None:
+        """Remember the first digests committed in this pass, which a replay should meet."""
+        for digests, _ in islice(this_pass, 1):
+            self._sample = DigestSet()
+            self._sample.insert(digests[:_SAMPLE])
 
     def offered(self, lane: Backlog, offer: Offer) -> None:
         count = offer.skipped + len(offer.digests)

@@ -69,6 +69,10 @@ class Log:
     def key(self) -> str:
         return self._contents.key
 
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self._writer, ObjectWriter)
+
     @classmethod
     def resume(
         cls, snapshot: bytes, *, directory: StrPath | None, key: str | None, search: Sequence[StrPath] = ()
