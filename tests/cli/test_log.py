@@ -94,6 +94,13 @@ def test_find_reads_a_file(cli, tmp_path):
     assert "4 of 6 records trained on; the first 3 are listed" in out
 
 
+def test_find_takes_the_reading_options_that_its_errors_name(cli, tmp_path):
+    (tmp_path / "asked.csv").write_text("Fruit\ntext;price\npear;1\npêche;2\n", encoding="cp1252")
+    asking = ("find", "run/last.ckpt", "--file", "asked.csv", "--skip-lines", "1")
+    assert "--encoding" in cli(*asking, status=2)
+    assert "1 of 2 records trained on" in cli(*asking, "--encoding", "cp1252")
+
+
 def test_control_characters_are_escaped(cli):
     assert r"\x1b[2Jwiped\n\u202e" in cli("find", "run/last.ckpt", "--text", TEXTS[2])
     save("odd.pt", Log(None, "\x1b[2J"), stats={"\x07": 1})

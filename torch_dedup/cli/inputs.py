@@ -1,4 +1,4 @@
-"""The options that say what to read, which `scan` and `copy` share."""
+"""The options that say what to read, which `scan`, `copy` and `log find` share."""
 
 import argparse
 import atexit
@@ -44,6 +44,10 @@ def add_options(parser: argparse.ArgumentParser, *, exclude: str) -> None:
     parser.add_argument("--exclude", action="append", metavar="PATH", help=about)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--threads", type=int, metavar="N", help="default: one a core")
+    add_reading_options(parser)
+
+
+def add_reading_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("reading files").add_argument
     add("--format", metavar="NAME", help="parquet, arrow, jsonl, csv, tsv or text (default: by each name)")
     add("--columns", type=_names, metavar="A,B", help="read only these")
@@ -62,13 +66,17 @@ def open_inputs(arguments: argparse.Namespace) -> tuple["FileSource", list[Any] 
     if "numpy" not in sys.modules:  # Otherwise this process is someone else's, and it is too late.
         _tune_process()
     from torch_dedup.offline.inputs import Several
+
+    source = open_files(arguments.paths, arguments)
+    excluded = [each for path in arguments.exclude or () for each in _open_excluded(path, arguments, source)]
+    return source, Several(excluded) or None
+
+
+def open_files(paths: list[str], arguments: argparse.Namespace) -> "FileSource":
     from torch_dedup.sources.file_source import FileSource
 
     schema = arguments.schema and dict(arguments.schema)
-    layout = _layout(arguments)
-    source = FileSource(arguments.paths, format=arguments.format, columns=arguments.columns, schema=schema, **layout)
-    excluded = [each for path in arguments.exclude or () for each in _open_excluded(path, arguments, source)]
-    return source, Several(excluded) or None
+    return FileSource(paths, format=arguments.format, columns=arguments.columns, schema=schema, **_layout(arguments))
 
 
 def _layout(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -3,13 +3,13 @@
 import argparse
 import dataclasses
 import json
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from torch_dedup.cli import inputs
 from torch_dedup.errors import DedupError, SourceError
 from torch_dedup.printing import byte_size, counted, printable
 
@@ -46,6 +46,7 @@ def register(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     what.add_argument("--file", metavar="PATH", help="a file, folder or glob of records")
     find.add_argument("--key", action="append", metavar="COLUMN", help="the key's columns, if named otherwise here")
     find.add_argument("--limit", type=_count, metavar="N", help="list N matches (default: 20; all with --json)")
+    inputs.add_reading_options(find)
 
     more = "Every checkpoint at or below the log folder's parent is kept. Removes nothing without --delete."
     prune = add("prune", _prune, "remove the segments that no checkpoint or live run needs", more)
@@ -61,10 +62,7 @@ def _run(action: Callable[[argparse.Namespace], int], arguments: argparse.Namesp
     try:
         return action(arguments)
     except DedupError as error:  # It may quote a checkpoint or a record.
-        message = printable(str(error))
-        if isinstance(error, SourceError) and re.search(r"\w=", message):
-            message += " For such options, use torch_dedup.wal.find(checkpoint, FileSource(path, ...))."
-        raise DedupError(message) from error
+        raise DedupError(printable(str(error))) from error
 
 
 def _record(text: str) -> Any:
@@ -144,10 +142,11 @@ def _verify(arguments: argparse.Namespace) -> int:
     return 0 if verdict.ok else 1
 
 
+@inputs.naming_flags()
 def _find(arguments: argparse.Namespace) -> int:
     from torch_dedup.wal import find, find_text
 
-    records = arguments.text or arguments.record or arguments.file
+    records = arguments.text or arguments.record or inputs.open_files([arguments.file], arguments)
     if arguments.text and arguments.key:
         raise SourceError("--text has no columns. Leave out --key, or use --record.")
     with _progress("records") as progress:
