@@ -146,7 +146,7 @@ def _verify(arguments: argparse.Namespace) -> int:
 def _find(arguments: argparse.Namespace) -> int:
     from torch_dedup.wal import find, find_text
 
-    records = arguments.text or arguments.record or inputs.open_files([arguments.file], arguments)
+    records: Any = arguments.text or arguments.record or inputs.open_files([arguments.file], arguments)
     if arguments.text and arguments.key:
         raise SourceError("--text has no columns. Leave out --key, or use --record.")
     with _progress("records") as progress:
