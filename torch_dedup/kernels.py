@@ -1,12 +1,15 @@
 """The decorator that compiles this package's inner loops."""
 
+import functools
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar, cast, overload
 
 from numba import njit
 from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
+from xxhash import xxh3_64_intdigest
 
 from torch_dedup.forking import inner_locks
 
@@ -16,7 +19,17 @@ F = TypeVar("F", bound=Callable[..., Any])
 inner_locks.add(global_compiler_lock)
 
 
+@functools.cache
+def _package_stamp() -> int:
+    return xxh3_64_intdigest(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
+
+
 class _OptionalCache(FunctionCache):  # type: ignore[misc]
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        # Numba watches only the kernel's own file, but its callees, constants and options lie in others.
+        self._cache_file._source_stamp = self._cache_file._source_stamp, _package_stamp()
+
     def load_overload(self, signature: Any, context: Any) -> Any:
         # Numba would first import all that it can compile, and start its allocator. A loaded kernel needs neither.
         with suppress(OSError):
@@ -35,7 +48,6 @@ def kernel(function: Any = None, /, *, cache: bool = True, nogil: bool = True, *
     """`numba.njit`, releasing the GIL and cached on disk wherever a cache folder can be written.
 
     A kernel cannot allocate: its caller passes the arrays that it fills.
-    Numba renews a cached kernel only when the kernel's own file changes, not when a callee's file does.
     """
 
     def compile_lazily(function: F) -> F:

@@ -1,6 +1,10 @@
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
+
+import torch_dedup
 
 SUMS = """
 from torch_dedup.kernels import kernel
@@ -27,6 +31,15 @@ def run(folder, code, **variables):
 
 
 def test_a_second_process_loads_a_kernel_from_the_cache(tmp_path):
+    assert [run(tmp_path, REPORT), run(tmp_path, REPORT)] == ["2 0", "2 1"]
+
+
+def test_a_change_anywhere_in_the_package_renews_the_cache(tmp_path):
+    package = tmp_path / "torch_dedup"
+    shutil.copytree(Path(torch_dedup.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
+    assert [run(tmp_path, REPORT), run(tmp_path, REPORT)] == ["2 0", "2 1"]
+    with open(package / "hashing" / "format.py", "a") as file:
+        file.write("\n")
     assert [run(tmp_path, REPORT), run(tmp_path, REPORT)] == ["2 0", "2 1"]
 
 

@@ -4,8 +4,6 @@ A group is two cache lines: 16 control bytes (14 tags and a count), then 14 dige
 first slot. A digest lies in its home group or a later one, and every group between the two is full.
 Removal restores that by moving digests back, so there are no tombstones. The last group of a piece
 stays empty, which ends every probe.
-
-The intrinsics live here too, because Numba's cache watches only the file of the kernel itself.
 """
 
 from collections.abc import Callable

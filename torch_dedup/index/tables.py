@@ -2,16 +2,15 @@
 
 import operator
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from torch_dedup.cores import count_cores
 from torch_dedup.errors import DigestError
 from torch_dedup.index.pieces import PIECE_DIGESTS, Pieces
 from torch_dedup.index.probing import CAPACITY, DONE, FULL, SIZE, Op, select, walker
+from torch_dedup.threads import Pool, count_cores
 
 Digests = NDArray[np.uint64]
 Integers = NDArray[np.int64]
@@ -144,7 +143,7 @@ class DigestSet(_Table):
     def load(self, blocks: Iterable[Digests]) -> None:
         """Insert all these, on several cores, while the next block is fetched. If it raises, drop the set."""
         blocks, threads = map(as_digests, blocks), min(count_cores(), _MOST_THREADS)
-        with ThreadPoolExecutor(threads, thread_name_prefix="torch-dedup-load") as pool:
+        with Pool(threads, thread_name_prefix="torch-dedup-load") as pool:
             block = next(blocks, None)
             while block is not None:
                 pieces, jobs = self._pieces, []

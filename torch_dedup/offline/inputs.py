@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torch_dedup.cores import count_cores
 from torch_dedup.errors import SetupError
 from torch_dedup.hashing import Key, check_key
 from torch_dedup.index import DigestSet
 from torch_dedup.sources.chunks import Chunk
 from torch_dedup.sources.file_source import FileSource, PathLike
+from torch_dedup.threads import count_cores
 
 Files = FileSource | PathLike | Iterable[PathLike]
 

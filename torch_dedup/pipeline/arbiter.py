@@ -55,6 +55,7 @@ class Arbiter:
                 late = PeerError(f"Rank {rank} came too late: the others had stopped waiting for it.")
                 self._outbox.tell(rank, self._last_abort or Abort(late))
                 return
+            self._give_up_before(generation, rank)
             if not self._hellos:
                 self._deadline = time.monotonic() + self._timeout
             self._hellos[generation][rank] = message if isinstance(message, Hello) else None
@@ -74,6 +75,13 @@ class Arbiter:
             elif isinstance(message, Failed):
                 lane.failure = lane.failure or message.reason
             self._changed.add(lane)
+
+    def _give_up_before(self, generation: int, rank: int) -> None:
+        """An earlier `iter()` of this rank that never said `Hello` was interrupted, and never will."""
+        for earlier, hellos in sorted(self._hellos.items()):
+            if earlier < generation and rank in hellos and hellos[rank] is None:
+                self._enter(earlier)
+                self.abort(Abort(PeerError(f"Rank {rank} was interrupted in iter(). Call it again on every rank.")))
 
     def lose(self, error: PeerError) -> None:
         """A rank has left, so no later generation can begin."""

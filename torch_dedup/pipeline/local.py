@@ -188,7 +188,7 @@ class Server:
         self._listener = socket.socket(socket.AF_UNIX)
         self._listener.bind(self.address.path)
         self._loop = asyncio.SelectorEventLoop()
-        self._closed = False
+        self._closed, self._pid = False, os.getpid()
         self._working = threading.RLock()  # The thread may be importing a module, which no child should inherit.
         outer_locks.add(self._working)
         listening: SimpleQueue[None] = SimpleQueue()
@@ -228,9 +228,10 @@ class Server:
                 self._on_error(error)
 
     def post(self, function: Callable[..., object], *arguments: Any) -> None:
-        """Run it on the server's thread, soon. Does nothing once the server is closed."""
-        with suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self.run, function, *arguments)
+        """Run it on the server's thread, soon. Does nothing once the server is closed, or in a forked child."""
+        if self._pid == os.getpid():
+            with suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self.run, function, *arguments)
 
     def post_later(self, seconds: float, function: Callable[[], object]) -> None:
         self._loop.call_later(seconds, self.run, function)

@@ -91,7 +91,7 @@ class Session:
         hub.begin(self.generation)
         try:
             exclusion = launcher.dataset.exclusion(only_a_share=hub.rank > 0)
-        except Exception as error:
+        except BaseException as error:
             hub.end(self.generation, Abort(PeerError(f"Rank {hub.rank} failed to read exclude=: {error!r}")))
             raise
         share = exclusion.share() if exclusion and hub.rank else None

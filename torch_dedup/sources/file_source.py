@@ -3,7 +3,6 @@
 import codecs
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -21,6 +20,7 @@ from torch_dedup.sources.formats import READERS
 from torch_dedup.sources.formats.base import FILES_MIXED, DataFile, ReadOptions
 from torch_dedup.sources.formats.listing import list_again, list_files, look_again
 from torch_dedup.sources.formats.read_ahead import ReadAhead
+from torch_dedup.threads import Pool
 
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
@@ -152,7 +152,7 @@ def _generator(shard: Shard, name: str) -> np.random.Generator:
 def _for_each(function: Callable[[DataFile], T], files: Sequence[DataFile]) -> list[T]:
     if all(file.is_local for file in files):
         return [function(file) for file in files]
-    with ThreadPoolExecutor(32) as pool:  # Each call is mostly a wait for the store.
+    with Pool(32) as pool:  # Each call is mostly a wait for the store.
         return list(pool.map(function, files))
 
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from functools import cached_property
 from io import SEEK_CUR, BytesIO
 from typing import BinaryIO, NamedTuple
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torch_dedup.errors import LogError
+from torch_dedup.threads import Pool
 from torch_dedup.wal.format import (
     FRAME_HEADER_BYTES,
     Damage,
@@ -102,7 +103,7 @@ def _opened(extents: Sequence[Extent]) -> Iterator[BinaryIO]:
         yield from (extent.open(extent.start, extent.end) for extent in extents)
         return
     # An object store has a segment for each checkpoint, and a round trip for each segment.
-    with ThreadPoolExecutor(_READ_AHEAD) as pool:
+    with Pool(_READ_AHEAD) as pool:
         ahead: deque[Future[BinaryIO]] = deque()
         for extent in extents:
             ahead.append(pool.submit(extent.open, extent.start, extent.end))

@@ -5,11 +5,11 @@ import re
 import secrets
 import time
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
 from torch_dedup.errors import LogError
+from torch_dedup.threads import Pool
 from torch_dedup.wal.format import (
     MARK_MAGIC,
     MAX_FIELDS_BYTES,
@@ -93,7 +93,7 @@ class Segments:
         return self._read.get(name) or self._load(name)
 
     def _fetch(self, names: Iterable[str]) -> None:
-        with ThreadPoolExecutor(16) as pool:
+        with Pool(16) as pool:
             for name in names:
                 pool.submit(self._load, name)  # A failure is met again if that segment is needed.
 

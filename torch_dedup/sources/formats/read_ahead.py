@@ -3,9 +3,10 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 
 from torch_dedup.sources.chunks import Chunk
+from torch_dedup.threads import Pool
 
 _DEPTH = 2
 _running: set[Future[Chunk | None]] = set()
@@ -45,7 +46,7 @@ class _Stream:
 
     def __init__(self, chunks: Iterator[Chunk | None]) -> None:
         self._chunks = chunks
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="torch-dedup-read")
+        self._thread = Pool(1, thread_name_prefix="torch-dedup-read")
         self._pending: deque[Future[Chunk | None]] = deque()
 
     def next(self) -> Chunk | None:
