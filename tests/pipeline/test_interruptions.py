@@ -35,6 +35,15 @@ def test_iter_works_again_after_an_interrupt_that_the_arbiter_was_not_told_of(mo
     assert flat(train(loader)) == ALL
 
 
+def test_what_a_dismissed_lane_still_sends_is_ignored(monkeypatch):
+    failures = []
+    monkeypatch.setattr(Hub, "_fail", lambda hub, error: failures.append(error))
+    loader = make()
+    for _ in range(3):
+        next(iter(loader))
+    assert flat(train(loader)) == ALL and not failures
+
+
 def run(code, folder):
     prologue = "import os, sys, threading\nfrom torch_dedup import DedupDataLoader, DedupIterableDataset\n"
     done = subprocess.run([sys.executable, "-c", prologue + code, folder], capture_output=True, text=True, timeout=120)

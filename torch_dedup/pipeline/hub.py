@@ -25,15 +25,16 @@ class _LaneConnection(Connection):
     def __init__(self, wire: Wire, hub: "Hub") -> None:
         super().__init__(wire)
         self._hub = hub
-        self.name: tuple[int, int, int] | None = None
+        self._introduced = False
+        self.name: tuple[int, int, int] | None = None  # None again once it has left or been dismissed.
 
     def heard(self, message: Any) -> None:
-        if self.name is None:
-            self.name = message
+        if not self._introduced:
+            self._introduced, self.name = True, message
             self._hub.lane_came(self, *message[:2])
         elif isinstance(message, Stop):
             self.name = None
-        else:
+        elif self.name is not None:
             self._hub.tell_arbiter(self.name[0], self.name[1], message)
 
     def left(self) -> None:
