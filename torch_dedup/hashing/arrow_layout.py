@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
+from torch_dedup.arrays import int64_array
 from torch_dedup.errors import DigestError
 from torch_dedup.hashing.frames import Ints, running_total, steps
 from torch_dedup.hashing.keys import Field, missing_field
@@ -49,11 +50,6 @@ def numbers(array: Any) -> NDArray[Any]:
         return bits(array, 1)
     letter = "f" if pa.types.is_floating(kind) else "u" if pa.types.is_unsigned_integer(kind) else "i"
     return slots(array, f"{letter}{kind.byte_width}")
-
-
-def int64_array(values: NDArray[Any]) -> Any:
-    data = pa.py_buffer(np.ascontiguousarray(values, np.int64))
-    return pa.Array.from_buffers(pa.int64(), len(values), [None, data])
 
 
 def checked_offsets(array: Any, large: bool, limit: int) -> Ints:

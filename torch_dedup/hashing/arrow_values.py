@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from torch_dedup.arrays import int64_array
 from torch_dedup.hashing import arrow_layout as layout
 from torch_dedup.hashing import format as fmt
 from torch_dedup.hashing.format import MAX_DEPTH, no_encoding, too_deep
@@ -190,7 +191,7 @@ def _map(array: Any, depth: int) -> Frames:
     entries = join_fields(fmt.JSON, [names.take(kept), values.take(kept)])
     buffers = [None, pa.py_buffer(running_total(entries.sizes)), pa.py_buffer(entries.owners[0])]
     unsorted = pa.Array.from_buffers(pa.large_binary(), len(entries), buffers)
-    rows = layout.int64_array(np.repeat(np.arange(len(array)), np.diff(offsets)))
+    rows = int64_array(np.repeat(np.arange(len(array)), np.diff(offsets)))
     table = pa.RecordBatch.from_arrays([rows, unsorted], ["row", "entry"])
     ordered = unsorted.take(pc.sort_indices(table, [("row", "ascending"), ("entry", "ascending")]))
     bounds = layout.slots(ordered, np.int64, extra=1)[offsets]

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
+from torch_dedup.arrays import int64_array
 from torch_dedup.index import DigestMap, DigestSet
 from torch_dedup.offline.journal import DUPLICATE, KEPT, Ledger
 from torch_dedup.offline.parallel import in_order
 from torch_dedup.printing import printable
-from torch_dedup.sources.chunks import as_indices
 from torch_dedup.sources.formats.lines import strings
 
 Integers = NDArray[np.int64]
@@ -36,8 +36,8 @@ def write_references(
     def locate(positions: Integers) -> list[pa.Array]:
         files = np.searchsorted(starts, positions, side="right") - 1
         return [
-            pa.DictionaryArray.from_arrays(as_indices(files), names),
-            as_indices(positions - starts[files]),
+            pa.DictionaryArray.from_arrays(int64_array(files), names),
+            int64_array(positions - starts[files]),
         ]
 
     with (
@@ -45,7 +45,7 @@ def write_references(
         pq.ParquetWriter(path, _SCHEMA, use_dictionary=["file", "kept_file"], store_schema=False) as writer,
     ):
         for positions, kept_positions, output_rows in groups:
-            columns = [*locate(positions), *locate(kept_positions), as_indices(output_rows)]
+            columns = [*locate(positions), *locate(kept_positions), int64_array(output_rows)]
             writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=_SCHEMA))
 
 

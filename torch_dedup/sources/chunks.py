@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from torch_dedup.arrays import int64_array
 from torch_dedup.errors import SourceError
 from torch_dedup.hashing import Key, digest_batch, digest_records
 
@@ -83,7 +84,7 @@ class ArrowChunk(Chunk):
         return digest_batch(batch, key)
 
     def take(self, rows: NDArray[np.int64]) -> "ArrowChunk":
-        indices = as_indices(rows)
+        indices = int64_array(rows)
         try:
             return ArrowChunk(self.batch.take(indices))
         except pa.ArrowNotImplementedError:
@@ -100,12 +101,6 @@ class ArrowChunk(Chunk):
 
     def arrow(self) -> pa.RecordBatch:
         return self.batch
-
-
-def as_indices(rows: NDArray[np.int64]) -> pa.Int64Array:
-    """`pa.array(rows)`, but that imports pandas wherever it is installed."""
-    rows = np.ascontiguousarray(rows, np.int64)
-    return pa.Array.from_buffers(pa.int64(), len(rows), [None, pa.py_buffer(rows)])
 
 
 def _take_any(column: pa.Array, indices: pa.Array) -> pa.Array:

@@ -13,10 +13,11 @@ from datasets.formatting import CustomFormatter, PythonFormatter, TensorFormatte
 from datasets.utils.file_utils import xopen
 from numpy.typing import NDArray
 
+from torch_dedup.arrays import int64_array
 from torch_dedup.errors import DigestError, SetupError, SourceError
 from torch_dedup.hashing import Key, key_columns
 from torch_dedup.hashing.keys import missing_field
-from torch_dedup.sources.chunks import ArrowChunk, Chunk, RecordChunk, as_indices
+from torch_dedup.sources.chunks import ArrowChunk, Chunk, RecordChunk
 
 
 class View:
@@ -126,7 +127,7 @@ class StoredChunk(_Deferred):
         return _Contents(ArrowChunk(batch), self.view, left, stored=True) if left else ArrowChunk(batch)
 
     def take(self, rows: NDArray[np.int64]) -> "StoredChunk":
-        return StoredChunk(self.batch.take(as_indices(rows)), self.view)
+        return StoredChunk(self.batch.take(int64_array(rows)), self.view)
 
     def records(self) -> list[Any]:
         return self.view.formatted_rows(self.batch)

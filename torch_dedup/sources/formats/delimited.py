@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from torch_dedup.sources.chunks import as_indices
+from torch_dedup.arrays import int64_array
 from torch_dedup.sources.formats import csv_scan
 from torch_dedup.sources.formats.base import DataFile, FileChunk, ReadOptions, select_columns
 from torch_dedup.sources.formats.csv_scan import Dialect, Rows, parse
@@ -153,7 +153,7 @@ def _split_columns(place: Place, rows: Rows, offset: int, names: list[str], skip
             ).replace("has 1 cells", "has 1 cell")
         raise place.error(offset + int(rows.starts[skip + row]), problem)
     wanted = set(place.options.columns or filter(None, names))
-    return {name: rows.cells.take(as_indices(first_cells + i)) for i, name in enumerate(names) if name in wanted}
+    return {name: rows.cells.take(int64_array(first_cells + i)) for i, name in enumerate(names) if name in wanted}
 
 
 def _convert(place: Place, name: str, cells: pa.Array, offsets: NDArray[np.int64]) -> pa.Array:

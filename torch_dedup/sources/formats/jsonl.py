@@ -10,9 +10,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from torch_dedup.arrays import int64_array
 from torch_dedup.errors import DigestError, SourceError
 from torch_dedup.hashing import Key, key_columns
-from torch_dedup.sources.chunks import Chunk, RecordChunk, as_indices
+from torch_dedup.sources.chunks import Chunk, RecordChunk
 from torch_dedup.sources.formats.base import DataFile, FileChunk, ReadOptions, select_columns
 from torch_dedup.sources.formats.json_columns import Columns
 from torch_dedup.sources.formats.json_scan import Ints, Tape, line_offsets, scan
@@ -58,7 +59,7 @@ class JsonChunk(Chunk):
         return self._digests(None, names)
 
     def take(self, rows: NDArray[np.int64]) -> "JsonChunk":
-        return JsonChunk(self._lines.take(as_indices(rows)), self._positions[rows], self._place)
+        return JsonChunk(self._lines.take(int64_array(rows)), self._positions[rows], self._place)
 
     def records(self) -> list[Any]:
         records = self._parse()
