@@ -110,6 +110,14 @@ def test_drop_last_gives_full_batches_and_counts_the_rest():
     assert len(set(flat(batches))) == 8 * len(batches) == 100 - loader.stats.dropped_last
 
 
+def test_rolled_back_steps_are_not_committed_in_place_of_the_next_iterators():
+    orders = itertools.chain([ALL[::-1]], itertools.repeat(ALL))
+    loader = make(lambda: next(orders), 10)
+    assert flat(batch.tolist() for batch in itertools.islice(loader, 5)) == ALL[50:]
+    done = train(loader, 3)
+    assert flat(done + train(resumed(saved(loader), ALL, 10))) == ALL
+
+
 def test_commit_takes_the_oldest_batches_and_the_others_come_back():
     loader = make(num_workers=2)
     iterator = iter(loader)
