@@ -20,15 +20,20 @@ inner_locks.add(global_compiler_lock)
 
 
 @functools.cache
-def _package_stamp() -> int:
-    return xxh3_64_intdigest(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
+def _stamp(folder: Path) -> int:
+    """A hash of all that a kernel in `folder` may call: its neighbours, and the two packages of shared kernels."""
+    here = Path(__file__)
+    folders = {folder, here.parent / "hashing", here.parent / "tables"}
+    files = sorted(path for each in folders for path in each.glob("*.py"))
+    return xxh3_64_intdigest(b"".join(path.read_bytes() for path in [here, *files]))
 
 
 class _OptionalCache(FunctionCache):  # type: ignore[misc]
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         # Numba watches only the kernel's own file, but its callees, constants and options lie in others.
-        self._cache_file._source_stamp = self._cache_file._source_stamp, _package_stamp()
+        folder = Path(function.__code__.co_filename).parent
+        self._cache_file._source_stamp = self._cache_file._source_stamp, _stamp(folder)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         # Numba would first import all that it can compile, and start its allocator. A loaded kernel needs neither.

@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from torch_dedup.offline import outputs
+from torch_dedup.sources.adapt import as_source
 from torch_dedup.sources.base import Shard
 from torch_dedup.sources.formats import ipc, lines, parquet
 
@@ -55,7 +56,7 @@ def numbered(count, distinct, seed=0):
 
 
 def chunks_of(source, shard=None):
-    return [chunk for part in source.parts(shard or Shard()) for chunk in part.read()]
+    return list(as_source(source).chunks(shard or Shard()))
 
 
 def digests_of(source, key=None):

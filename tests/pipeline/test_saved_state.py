@@ -8,7 +8,7 @@ import torch
 from tests.pipeline.test_loader import ALL, RECORDS, flat, make, resumed, saved, train
 from torch_dedup import Blocks
 from torch_dedup.errors import DedupError, LogError
-from torch_dedup.wal.checkpoints import state_checksum
+from torch_dedup.log.checkpoints import state_checksum
 
 SAMPLE = Path(__file__).with_name("state-v1.pt")
 

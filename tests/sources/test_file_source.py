@@ -15,6 +15,7 @@ import pytest
 from tests.offline.helpers import chunks_of, digests_of, shrink, write
 from torch_dedup import FileSource, digest
 from torch_dedup.errors import SourceError
+from torch_dedup.sources.adapt import as_source
 from torch_dedup.sources.base import Shard
 
 NAMES = "a.parquet a.arrow a.arrows a.arrow.gz a.jsonl a.jsonl.gz a.jsonl.zst a.csv a.csv.gz a.tsv a.txt a.txt.zst"
@@ -61,7 +62,7 @@ def test_a_part_holds_the_same_rows_in_the_same_order_on_any_topology(tmp_path, 
     source = FileSource([write(tmp_path / name, ROWS) for name in ("a.parquet", "b.jsonl")])
 
     def contents(ranks):
-        parts = (part for rank in range(ranks) for part in source.parts(Shard(rank, ranks, shuffle=True)))
+        parts = (part for rank in range(ranks) for part in as_source(source).parts(Shard(rank, ranks, shuffle=True)))
         return {(part.name, part.version): [chunk.records() for chunk in part.read()] for part in parts}
 
     assert contents(1) == contents(3)
@@ -76,7 +77,7 @@ def test_the_shuffle_changes_with_the_seed_and_the_pass_alone(tmp_path):
 
 
 def test_parts_can_be_skipped_read_again_and_read_in_any_order(tmp_path):
-    parts = FileSource(write(tmp_path / "a.parquet", ROWS)).parts(Shard())
+    parts = as_source(FileSource(write(tmp_path / "a.parquet", ROWS))).parts(Shard())
     for number in 0, 1, 5, 6, 6, 2, 9:
         assert [row for chunk in parts[number].read() for row in chunk.records()] == ROWS[40 * number :][:40]
 
@@ -84,7 +85,7 @@ def test_parts_can_be_skipped_read_again_and_read_in_any_order(tmp_path):
 def test_a_damaged_part_is_no_error_until_it_is_read(tmp_path):
     write(tmp_path / "a.txt", ROWS)
     (tmp_path / "b.txt").write_bytes(b"\xff")
-    good, bad = FileSource(tmp_path).parts(Shard())
+    good, bad = as_source(FileSource(tmp_path)).parts(Shard())
     assert sum(map(len, good.read())) == len(ROWS)
     with pytest.raises(SourceError, match=r"b\.txt"):
         list(bad.read())
@@ -94,15 +95,15 @@ def test_the_version_changes_with_the_file_and_with_the_options(tmp_path):
     path = write(tmp_path / "a.csv", ROWS)
     source = FileSource(path)
     options = [{}, {"header": False}, {"encoding": "latin-1"}, {"quoting": False}, {"schema": {"text": "binary"}}]
-    versions = [FileSource(path, **each).parts(Shard())[0].version for each in options]
-    assert source.parts(Shard())[0].version == versions[0]
+    versions = [as_source(FileSource(path, **each)).parts(Shard())[0].version for each in options]
+    assert as_source(source).parts(Shard())[0].version == versions[0]
     os.utime(path, ns=(0, path.stat().st_mtime_ns + 1))
-    assert len({*versions, source.parts(Shard())[0].version}) == len(options) + 1
+    assert len({*versions, as_source(source).parts(Shard())[0].version}) == len(options) + 1
 
 
 def test_an_abandoned_read_leaves_no_thread(tmp_path, small):
     before = set(threading.enumerate())
-    records = iter(FileSource(write(tmp_path / "a.jsonl", ROWS)))
+    records = as_source(write(tmp_path / "a.jsonl", ROWS)).chunks(Shard())
     next(records)
     started = set(threading.enumerate()) - before
     del records
@@ -113,7 +114,7 @@ def test_an_abandoned_read_leaves_no_thread(tmp_path, small):
 
 
 def test_a_forked_child_reads_the_part_that_its_parent_was_reading_ahead(tmp_path):
-    parts = FileSource(write(tmp_path / "a.parquet", ROWS)).parts(Shard())
+    parts = as_source(FileSource(write(tmp_path / "a.parquet", ROWS))).parts(Shard())
     list(parts[0].read())
 
     def child():
@@ -211,9 +212,9 @@ def test_urls_are_listed_read_and_versioned(aws_endpoint, tmp_path, small):
     options = {"storage_options": {"endpoint_url": aws_endpoint}}
     assert list(FileSource("s3://file-source/data", **options)) == ROWS[:120] * 4
     source = FileSource("s3://file-source/*/*.jsonl", **options)
-    version = source.parts(Shard())[0].version
+    version = as_source(source).parts(Shard())[0].version
     s3.upload_file(write(tmp_path / "b.jsonl", ROWS[119::-1]), "file-source", "data/b.jsonl")
-    assert source.parts(Shard())[0].version != version
+    assert as_source(source).parts(Shard())[0].version != version
     assert list(source) == ROWS[119::-1]
     with pytest.raises(SourceError, match="No data file is at s3://file-source/nothing"):
         FileSource("s3://file-source/nothing", **options)
@@ -227,12 +228,12 @@ def test_a_worker_lists_a_large_remote_folder_without_a_request_for_each_file(aw
     for number in range(20):
         s3.put_object(Bucket="many-files", Key=f"{number:02}.txt", Body=b"old")
     source = FileSource("s3://many-files", storage_options={"endpoint_url": aws_endpoint})
-    before = {part.name: part.version for part in source.parts(Shard())}
+    before = {part.name: part.version for part in as_source(source).parts(Shard())}
     s3.put_object(Bucket="many-files", Key="07.txt", Body=b"new")
     monkeypatch.setattr("torch_dedup.sources.file_source.look_again", None)
 
     def child():
-        parts = source.parts(Shard(shuffle=True))
+        parts = as_source(source).parts(Shard(shuffle=True))
         (changed,) = (part for part in parts if part.version != before[part.name])
         assert len(parts) == 20 and [chunk.records() for chunk in changed.read()] == [[{"text": "new"}]]
 

@@ -3,7 +3,7 @@ import uuid
 import pytest
 
 from tests.wal.disk import Disk
-from torch_dedup.wal import writers
+from torch_dedup.log import writers
 
 
 @pytest.fixture

@@ -11,8 +11,9 @@ import pytest
 from tests.wal.helpers import KEY, entries, flip, resume, segments, write
 from torch_dedup import hashing
 from torch_dedup.errors import LogError
-from torch_dedup.wal import Log, format, verify, writers
-from torch_dedup.wal import log as log_module
+from torch_dedup.log import format, writers
+from torch_dedup.log import log as log_module
+from torch_dedup.wal import Log, verify
 
 
 @pytest.fixture

@@ -10,7 +10,8 @@ from xxhash import xxh3_64_intdigest
 
 from tests.wal.helpers import KEY, entries, resume, segments, write
 from torch_dedup.errors import LogError
-from torch_dedup.wal import Log, format, info, open_history, verify
+from torch_dedup.log import format
+from torch_dedup.wal import Log, info, open_history, verify
 
 
 @pytest.fixture(autouse=True)

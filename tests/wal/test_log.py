@@ -12,9 +12,10 @@ import pytest
 
 from tests.wal.helpers import KEY, entries, resume, segments, u64, write
 from torch_dedup.errors import LogError
-from torch_dedup.wal import Log, open_history, reader, writers
-from torch_dedup.wal import log as log_module
-from torch_dedup.wal.storage import Folder
+from torch_dedup.log import log as log_module
+from torch_dedup.log import reader, writers
+from torch_dedup.log.storage import Folder
+from torch_dedup.wal import Log, open_history
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -6,9 +6,9 @@ import pytest
 
 from tests.wal.helpers import KEY, entries, resume, state, write
 from torch_dedup.errors import LogError
+from torch_dedup.log import log as log_module
+from torch_dedup.log.storage import Folder
 from torch_dedup.wal import Log, info, is_history, open_history, prune, verify
-from torch_dedup.wal import log as log_module
-from torch_dedup.wal.storage import Folder
 
 
 @pytest.fixture

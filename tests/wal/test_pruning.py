@@ -7,8 +7,8 @@ import torch
 
 from tests.wal.helpers import KEY, entries, flip, resume, save, segments, write
 from torch_dedup.errors import LogError
+from torch_dedup.log import segments as segments_module
 from torch_dedup.wal import Log, open_history, prune, pruning, verify
-from torch_dedup.wal import segments as segments_module
 
 
 @pytest.fixture

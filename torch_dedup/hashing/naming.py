@@ -6,12 +6,13 @@ import json
 import operator
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from torch_dedup.errors import DigestError
+from torch_dedup.errors import DedupError, DigestError
 from torch_dedup.hashing.keys import Field, Key, key_fields
-from torch_dedup.hashing.normalize import NormalizedText
+from torch_dedup.hashing.normalize import NormalizedText, normalized_text
 from torch_dedup.hashing.records import digest
 from torch_dedup.hashing.values import fields_of
 
@@ -41,6 +42,28 @@ def key_columns(key: Key) -> list[str] | None:
     if fields is None or not all(isinstance(field, str) for field in fields):
         return None
     return list(dict.fromkeys(map(str, fields)))
+
+
+def parse_key(description: str) -> Key:
+    """The key that `describe_key` described. Raises for a function."""
+    found = re.fullmatch(r"normalized_text\((.*), unicode=\w+, case=\w+, whitespace=\w+\)", description)
+    listed = re.fullmatch(r"fields? (.*)", found[1] if found else description)
+    with suppress(ValueError, RecursionError, DedupError):
+        key: Key = json.loads(f"[{listed[1]}]") if listed else None
+        key = normalized_like(key, description) if found else key
+        if describe_key(key) == description:
+            return key
+    raise DigestError(
+        f"The log's key is {description}, and a log holds no code. Ask from Python, with that function: "
+        "torch_dedup.wal.find(checkpoint, records, key=function)."
+    )
+
+
+def normalized_like(fields: Any, description: str) -> Key:
+    """`normalized_text(fields)`, with the options of the described key."""
+    form, case, whitespace = (option.partition("=")[2] for option in description[:-1].split(", ")[-3:])
+    unicode: Any = form != "False" and form
+    return normalized_text(fields, unicode=unicode, case=case == "True", whitespace=whitespace == "True")
 
 
 def _describe_fields(fields: tuple[Field, ...] | None) -> str:

@@ -1,6 +1,6 @@
-"""Tables keyed by 64-bit digests, and the two-stage deduplicator on them."""
+"""The two-stage set, its rules, and its public face. The tables under it are public here too."""
 
-from torch_dedup.index.tables import DigestCounter, DigestMap, DigestSet
-from torch_dedup.index.two_stage import TwoStageDeduplicator
+from torch_dedup.index.deduplicator import TwoStageDeduplicator
+from torch_dedup.tables import DigestCounter, DigestMap, DigestSet
 
 __all__ = ["DigestCounter", "DigestMap", "DigestSet", "TwoStageDeduplicator"]

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from torch_dedup.index.tables import Digests
 from torch_dedup.kernels import kernel
+from torch_dedup.tables.digest_tables import Digests
 
 _BITS_PER_DIGEST = 32
 

@@ -1,110 +1,63 @@
-"""Deduplication in two stages, so that a batch that fails gives its records back."""
+"""The one place that decides whether a record is kept."""
 
-import os
-import threading
-from array import array
-from collections.abc import Hashable
-from typing import Any, Self
+from collections.abc import Hashable, Iterable
 
-import numpy as np
-
-from torch_dedup.errors import LogError
-from torch_dedup.index.tables import Digests, DigestSet, Mask, as_digests
-
-# The caller picks what to hash, so the log has no key of its own to record.
-_LOG_KEY = "TwoStageDeduplicator"
+from torch_dedup.hashing.fingerprints import Fingerprints
+from torch_dedup.index.rules import Rule, Verdict
 
 
-class TwoStageDeduplicator:
-    """Refuses every record that is staged in some batch or committed. Threads may share it.
+class TwoStageSet:
+    """A kept record is first staged in a batch. The batch is later committed, or rolled back.
 
-    With `wal_dir`, a commit is on disk when it returns, and the folder reopens with all that was committed.
+    The rule holds the records of both stages, so a commit moves nothing: it only forgets how to undo the batch.
+    With `audit`, every record is staged, and verdicts only say what the rule would have dropped.
+    One thread at a time may use it.
     """
 
-    def __init__(self, *, wal_dir: str | os.PathLike[str] | None = None) -> None:
-        # One set holds both stages, so a commit moves nothing: it only forgets how to undo the batch.
-        self._seen = DigestSet()
-        self._batches: dict[Hashable, array[int]] = {}
-        self._unconfirmed: dict[Hashable, list[Digests]] = {}  # Commits that have not returned yet.
-        self._commits = 0
-        self._lock = threading.Lock()
-        self._closed = False
-        self._log = None
-        if wal_dir is not None:
-            from torch_dedup.wal import Log
+    def __init__(self, rule: Rule, *, audit: bool = False) -> None:
+        self._rule, self._audit = rule, audit
+        self._batches: dict[Hashable, list[Fingerprints]] = {}
 
-            self._log = Log.reopen(wal_dir, _LOG_KEY)
-            try:
-                self._seen.reserve(self._log.count())
-                self._seen.load(block.digests for block in self._log.read())
-            except BaseException:
-                self._log.close()
-                raise
+    @property
+    def open_batches(self) -> list[Hashable]:
+        """The batches that are neither committed nor rolled back, oldest first."""
+        return list(self._batches)
 
     @property
     def staged_count(self) -> int:
-        with self._lock:
-            return sum(map(len, self._batches.values()))
+        return sum(len(part) for parts in self._batches.values() for part in parts)
 
-    @property
-    def committed_count(self) -> int:
-        with self._lock:
-            return len(self._seen) - sum(map(len, self._batches.values()))
+    def restore(self, committed: Iterable[Fingerprints], expected: int) -> None:
+        """Take in about `expected` records that an earlier set committed, in the order of their commits."""
+        if not self._audit:
+            self._rule.load(committed, expected)
+            return
+        for block in committed:
+            self._rule.admit(block, len(block))
 
-    def try_stage(self, batch_id: Hashable, payload: Any) -> int | None:
-        """Stage one record and return its digest, or None if it is a duplicate."""
-        from torch_dedup.hashing import digest  # Users of the tables alone need not load Arrow.
+    def preview(self, records: Fingerprints) -> Verdict:
+        """Stage nothing. A record that is dropped here is also dropped later, unless a batch is rolled back."""
+        return self._rule.preview(records)
 
-        value = digest(payload)
-        return value if self.stage_digests(batch_id, np.array([value], np.uint64))[0] else None
+    def stage(self, batch: Hashable, records: Fingerprints, wanted: int | None = None) -> Verdict:
+        """Judge records in order, and add those that are kept to `batch`. Stops once `wanted` are added."""
+        wanted = len(records) if wanted is None else wanted
+        if self._audit:
+            staged = records[:wanted]
+            verdict = self._rule.admit(staged, wanted)
+        else:
+            verdict = self._rule.admit(records, wanted)
+            staged = records[verdict.kept]
+        if len(staged):
+            self._batches.setdefault(batch, []).append(staged)
+        return verdict
 
-    def stage_digests(self, batch_id: Hashable, digests: Digests) -> Mask:
-        """Add the new ones of `digests` to the batch, and return True for each of those."""
-        digests = as_digests(digests)
-        with self._lock:
-            batch = self._batches.setdefault(batch_id, array("Q"))
-            keep = self._seen.insert(digests)
-            batch.frombytes(digests.compress(keep).view(np.uint8).data)
-        return keep
+    def commit(self, batch: Hashable) -> Fingerprints:
+        """Make the batch permanent. Returns its records, for the caller to log."""
+        return Fingerprints.join(self._batches.pop(batch, ()))
 
-    def commit_batch(self, batch_id: Hashable) -> Digests:
-        """Make the batch's digests permanent, and return them.
-
-        If the log cannot be written this raises, and can be called again. The batch can no longer be
-        rolled back, because some of it may be on disk.
-        """
-        with self._lock:
-            if self._closed:
-                raise LogError("This deduplicator is closed. Open its wal_dir again to commit more.")
-            digests = np.array(self._batches.pop(batch_id, ()), np.uint64)
-            if self._log is None:
-                return digests
-            self._unconfirmed.setdefault(batch_id, []).append(digests)
-            self._commits += 1
-            self._log.append(0, self._commits, digests)
-            self._log.sync()
-            return np.concatenate(self._unconfirmed.pop(batch_id))
-
-    def rollback_batch(self, batch_id: Hashable) -> None:
-        """Forget the batch's digests, so that its records can be staged again."""
-        with self._lock:
-            self._seen.remove(np.array(self._batches.pop(batch_id, ()), np.uint64))
-
-    def clear_staged(self) -> None:
-        """Roll back every batch."""
-        with self._lock:
-            while self._batches:
-                self._seen.remove(np.array(self._batches.popitem()[1], np.uint64))
-
-    def close(self) -> None:
-        """Close the log, if there is one. What is still staged is not in it."""
-        with self._lock:
-            if self._log is not None and not self._closed:
-                self._log.close()
-                self._closed = True
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def roll_back(self, batch: Hashable) -> Fingerprints:
+        """Forget the batch, so that its records can be staged again. Returns them."""
+        records = Fingerprints.join(self._batches.pop(batch, ()))
+        self._rule.release(records)
+        return records

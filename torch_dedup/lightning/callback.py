@@ -14,10 +14,10 @@ import torch
 from torch_dedup.errors import SetupError
 from torch_dedup.lightning.loaders import EvaluationLoader, StandIn, TrainingLoader, is_dedup_loader
 from torch_dedup.lightning.tracker import Tracker
+from torch_dedup.log.checkpoints import LOG_FOLDER
 from torch_dedup.pipeline.launcher import Launcher
 from torch_dedup.pipeline.session import RANK_TIMEOUT, Session
 from torch_dedup.pipeline.stats import Stats
-from torch_dedup.wal.checkpoints import LOG_FOLDER
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback

@@ -17,7 +17,6 @@ from xxhash import xxh3_64_hexdigest
 
 from torch_dedup.errors import SetupError, SourceError
 from torch_dedup.hashing import ENCODING_VERSION, Key, describe_key
-from torch_dedup.index import DigestSet
 from torch_dedup.offline.inputs import Files, Inputs
 from torch_dedup.offline.journal import EXCLUDED, KEPT, Journal, Ledger, Segment, seal
 from torch_dedup.offline.outputs import Encoded, JsonlOutput, Output, ParquetOutput, SchemaTooNarrow, as_batch, unify
@@ -25,6 +24,7 @@ from torch_dedup.offline.parallel import in_order
 from torch_dedup.offline.references import write_references
 from torch_dedup.sources.file_source import FileSource, PathLike
 from torch_dedup.sources.formats.listing import REFERENCES_SUFFIX, classify, list_files
+from torch_dedup.tables import DigestSet
 
 _OUTPUTS = ("parquet", None), ("jsonl", None), ("jsonl", "gzip"), ("jsonl", "zstd")
 _CHUNKS_AHEAD = 3

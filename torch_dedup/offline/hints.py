@@ -7,11 +7,11 @@ from uuid import UUID
 
 import numpy as np
 
-from torch_dedup.index import DigestSet
 from torch_dedup.offline.buckets import Digests
 from torch_dedup.offline.report import Hint
 from torch_dedup.sources.chunks import ArrowChunk, Chunk
 from torch_dedup.sources.formats.jsonl import JsonChunk
+from torch_dedup.tables import DigestSet
 
 SAMPLE_ROWS = 256
 _MOST_SUSPECTS = 3

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from torch_dedup.errors import SetupError
 from torch_dedup.hashing import Key, check_key
-from torch_dedup.index import DigestSet
 from torch_dedup.sources.chunks import Chunk
 from torch_dedup.sources.file_source import FileSource, PathLike
+from torch_dedup.tables import DigestSet
 from torch_dedup.threads import count_cores
 
 Files = FileSource | PathLike | Iterable[PathLike]

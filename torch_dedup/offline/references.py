@@ -10,11 +10,11 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from torch_dedup.arrays import int64_array
-from torch_dedup.index import DigestMap, DigestSet
 from torch_dedup.offline.journal import DUPLICATE, KEPT, Ledger
 from torch_dedup.offline.parallel import in_order
 from torch_dedup.printing import printable
 from torch_dedup.sources.formats.lines import strings
+from torch_dedup.tables import DigestMap, DigestSet
 
 Integers = NDArray[np.int64]
 

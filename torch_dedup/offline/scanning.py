@@ -10,7 +10,6 @@ import numpy as np
 
 from torch_dedup.errors import DigestError, SetupError, SourceError
 from torch_dedup.hashing import Key, describe_key, digest, key_columns
-from torch_dedup.index import DigestCounter
 from torch_dedup.offline.buckets import Buckets, Digests, Integers
 from torch_dedup.offline.hints import SAMPLE_ROWS, HintFinder
 from torch_dedup.offline.inputs import Files, Inputs
@@ -18,6 +17,7 @@ from torch_dedup.offline.parallel import in_order
 from torch_dedup.offline.previews import preview
 from torch_dedup.offline.report import FileCount, Repeat, ScanReport, Stretch
 from torch_dedup.sources.chunks import Chunk
+from torch_dedup.tables import DigestCounter
 
 _MOST_STRETCHES = 120
 _CHUNKS_AHEAD = 256  # Only their digests wait, so a thread can get far into a file that cannot be cut.

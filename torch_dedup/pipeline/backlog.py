@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from torch_dedup.index import DigestSet
 from torch_dedup.pipeline.cursor import Mark, Place, Turn
 from torch_dedup.pipeline.messages import (
     Bookmark,
@@ -22,6 +21,7 @@ from torch_dedup.pipeline.messages import (
 )
 from torch_dedup.pipeline.restoring import Restorer
 from torch_dedup.pipeline.sieve import Mask, Sieve
+from torch_dedup.tables import DigestSet
 
 # How far a lane with nothing new may read ahead of its turns. Without a bound, an endless one would spin.
 LEAD = 1 << 20

@@ -12,6 +12,7 @@ from torch_dedup.pipeline.packing import Blocks, TokenBudget
 from torch_dedup.pipeline.unbound import count_records, iterate
 from torch_dedup.sources.adapt import as_source, is_path
 from torch_dedup.sources.base import Source
+from torch_dedup.sources.file_source import FileSource
 
 if TYPE_CHECKING:
     from torch_dedup.sources.exclusion import Exclusion
@@ -58,7 +59,7 @@ class DedupIterableDataset(IterableDataset[Any]):
         output: Literal["records", "arrow", "tensors"] = "records",
         fast_forward: bool = False,
     ) -> None:
-        self.source: Any = as_source(source) if is_path(source) else source
+        self.source: Any = FileSource(source) if is_path(source) else source
         self.key, self.transform, self.scope, self.shuffle, self.seed = key, transform, scope, shuffle, seed
         self.exclude, self.exclude_key = exclude, exclude_key
         self.max_repeats, self.audit, self.on_duplicate = max_repeats, audit, on_duplicate

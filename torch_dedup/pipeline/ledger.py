@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from torch_dedup.errors import LogError, SetupError
+from torch_dedup.log import Log
+from torch_dedup.log.checkpoints import state_checksum
 from torch_dedup.pipeline.cursor import Cursor, Step
 from torch_dedup.pipeline.messages import Digests
 from torch_dedup.pipeline.stats import Stats
-from torch_dedup.wal import Log
-from torch_dedup.wal.checkpoints import state_checksum
 
 STATE_VERSION = 1
 _MOST_UNCOMMITTED = 1000

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from torch_dedup.index import DigestCounter, DigestSet
 from torch_dedup.pipeline.messages import Digests, Integers, Rules
+from torch_dedup.tables import DigestCounter, DigestSet
 
 Mask = NDArray[np.bool_]
 History = Iterable[tuple[Digests, bool]]  # Blocks, each with whether it is of this pass.

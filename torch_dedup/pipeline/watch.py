@@ -7,12 +7,12 @@ from itertools import islice
 import numpy as np
 from tqdm import tqdm
 
-from torch_dedup.index import DigestSet
 from torch_dedup.pipeline.backlog import Backlog
 from torch_dedup.pipeline.drought import Drought
 from torch_dedup.pipeline.messages import Offer, Rules
 from torch_dedup.pipeline.schedule import PATIENCE
 from torch_dedup.pipeline.sieve import History
+from torch_dedup.tables import DigestSet
 
 _SAMPLE = 1 << 16
 _HEAD = 16

@@ -8,6 +8,8 @@ import pyarrow as pa
 
 from torch_dedup.errors import SetupError
 from torch_dedup.sources.base import Source
+from torch_dedup.sources.file_shards import FileShards
+from torch_dedup.sources.file_source import FileSource
 from torch_dedup.sources.indexed import IndexedSource, TableSource
 from torch_dedup.sources.libraries import is_instance, library_source
 from torch_dedup.sources.streams import PipeSource, StreamSource, refuse_mapping
@@ -25,10 +27,8 @@ def is_path(source: Any) -> bool:
 def as_source(source: Any) -> Source:
     if isinstance(source, Source):
         return source
-    if is_path(source):
-        from torch_dedup.sources.file_source import FileSource
-
-        return FileSource(source)
+    if is_path(source) or isinstance(source, FileSource):
+        return FileShards(source if isinstance(source, FileSource) else FileSource(source))
     # Classes come before duck typing: each of these has methods of the other kind.
     if (known := library_source(source)) is not None:
         return known

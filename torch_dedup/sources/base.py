@@ -1,9 +1,14 @@
 """What the pipeline asks of a source."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
+
+from torch_dedup.sources.chunker import MAX_RECORDS, Chunker
+from torch_dedup.sources.chunks import Chunk
 
 
 @dataclass(frozen=True)
@@ -45,3 +50,10 @@ class Source(ABC):
     @abstractmethod
     def parts(self, shard: Shard) -> Iterable[Part]:
         """This lane's share of the records, in order. All lanes together cover the source."""
+
+    def chunks(self, shard: Shard) -> Iterator[Chunk]:
+        """The same records, for a reader that does not resume."""
+        for part in self.parts(shard):
+            chunker = Chunker(part.read(), lambda _: np.zeros(1, np.uint64))
+            while (chunk := chunker.read(MAX_RECORDS)) is not None:
+                yield chunk

@@ -17,6 +17,8 @@ _PROVENANCE = frozenset({"__key__", "__url__", "__local_path__"})
 
 
 class Chunk(ABC):
+    bad_lines = 0  # Lines that the reader left out while it made this chunk, which may then be empty.
+
     @abstractmethod
     def __len__(self) -> int: ...
 

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from torch_dedup.errors import DigestError, SetupError
 from torch_dedup.hashing import Key, describe_key, key_columns, key_form
 from torch_dedup.hashing.keys import key_fields
-from torch_dedup.index import DigestSet
+from torch_dedup.hashing.naming import parse_key
+from torch_dedup.log import is_history, open_history
 from torch_dedup.sources.adapt import as_source, is_instance, is_path
 from torch_dedup.sources.base import Shard
 from torch_dedup.sources.chunker import MAX_RECORDS, Chunker
 from torch_dedup.sources.chunks import Chunk, RecordChunk
 from torch_dedup.sources.kinds import kinds_of
-from torch_dedup.wal import is_history, open_history
-from torch_dedup.wal.lookup import parse_key
+from torch_dedup.tables import DigestSet
 
 _FILE_NAME = re.compile(r".+\.(parquet|arrow|jsonl|json|csv|tsv|txt|ckpt|pt)(\.gz|\.zst)?", re.IGNORECASE)
 

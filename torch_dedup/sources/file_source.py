@@ -5,21 +5,15 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any, TypeVar
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
-from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from torch_dedup.errors import DedupError, SourceError
-from torch_dedup.sources.base import Part, Shard, Source
 from torch_dedup.sources.chunks import Chunk
 from torch_dedup.sources.formats import READERS
-from torch_dedup.sources.formats.base import FILES_MIXED, DataFile, ReadOptions
+from torch_dedup.sources.formats.base import DataFile, ReadOptions
 from torch_dedup.sources.formats.listing import list_again, list_files, look_again
-from torch_dedup.sources.formats.read_ahead import ReadAhead
 from torch_dedup.threads import Pool
 
 PathLike = str | os.PathLike[str]
@@ -28,7 +22,7 @@ T = TypeVar("T")
 _FORMAT_ALIASES = {"feather": "arrow", "ipc": "arrow", "json": "jsonl", "ndjson": "jsonl", "txt": "text"}
 
 
-class FileSource(Source):
+class FileSource:
     """Streams the records of files, as dicts. Ranks and workers split the files, and large files too.
 
     Args:
@@ -92,8 +86,8 @@ class FileSource(Source):
         return f"FileSource({self.files[0].path!r}{others})"
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for part in self.parts(Shard()):
-            for chunk in part.read():
+        for file, piece in self.pieces():
+            for chunk in self.read_piece(file, piece):
                 yield from chunk.records()
 
     def pieces(self) -> list[tuple[DataFile, int]]:
@@ -110,32 +104,6 @@ class FileSource(Source):
         with _naming(file):
             yield from filter(len, READERS[file.format].read(file, piece, options))
 
-    def parts(self, shard: Shard) -> list[Part]:
-        pieces = self.pieces()
-        order = self._shuffle_pieces(shard) if shard.shuffle else np.arange(len(pieces))
-        mine = order[shard.rank :: shard.ranks][shard.worker :: shard.workers].tolist()
-        reader = ReadAhead(lambda index: self._read_part(*pieces[index], shard), mine)
-        options = self.options.describe()
-        parts = []
-        for position, index in enumerate(mine):
-            file, piece = pieces[index]
-            version = xxh3_64_hexdigest(f"{file[1:]!a} {options}".encode())
-            parts.append(Part(partial(reader.read, position), f"{file.path}#{piece}", version))
-        return parts
-
-    def _shuffle_pieces(self, shard: Shard) -> NDArray[np.intp]:
-        generator, counts = _generator(shard, ""), list(self._pieces.values())
-        rounds = np.repeat(generator.permutation(len(counts)) // FILES_MIXED, counts)
-        return np.lexsort((generator.permutation(len(rounds)), rounds))
-
-    def _read_part(self, file: DataFile, piece: int, shard: Shard) -> Iterator[Chunk]:
-        chunks = self.read_piece(file, piece)
-        if not shard.shuffle:
-            return chunks
-        # The folder is left out, so that a copy of the data elsewhere is shuffled in the same way.
-        generator = _generator(shard, f"{os.path.basename(file.path)}#{piece}")
-        return (chunk.take(generator.permutation(len(chunk))) for chunk in chunks)
-
     def _count_pieces(self, file: DataFile) -> int:
         with _naming(file):
             return READERS[file.format].count_pieces(file, self.options)
@@ -143,10 +111,6 @@ class FileSource(Source):
     def _look_again(self, file: DataFile) -> DataFile:
         with _naming(file):
             return look_again(file, self.options.storage_options)
-
-
-def _generator(shard: Shard, name: str) -> np.random.Generator:
-    return np.random.default_rng(xxh3_64_intdigest(ascii((shard.seed, shard.pass_index, name)).encode()))
 
 
 def _for_each(function: Callable[[DataFile], T], files: Sequence[DataFile]) -> list[T]:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch_dedup.errors import LogError
-from torch_dedup.wal.checkpoints import SavedState, log_folders_near
-from torch_dedup.wal.format import Position
-from torch_dedup.wal.history import find_copy, open_run, resolve, saved_states
-from torch_dedup.wal.reader import Block, Extent, blocks, checked_bytes, damaged, read_frames
-from torch_dedup.wal.recovery import locate, parse_snapshot, reaching, read_runs
-from torch_dedup.wal.segments import Segments, run_of
-from torch_dedup.wal.storage import Folder, StrPath
+from torch_dedup.log.checkpoints import SavedState, log_folders_near
+from torch_dedup.log.format import Position
+from torch_dedup.log.history import find_copy, open_run, resolve, saved_states
+from torch_dedup.log.reader import Block, Extent, blocks, checked_bytes, damaged, read_frames
+from torch_dedup.log.recovery import locate, parse_snapshot, reaching, read_runs
+from torch_dedup.log.segments import Segments, run_of
+from torch_dedup.log.storage import Folder, StrPath
 
 Progress = Callable[[int], object]  # Is told how many more digests or records have been read.
 

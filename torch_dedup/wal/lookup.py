@@ -1,29 +1,22 @@
 """Whether a checkpoint was trained on given records, and at which step."""
 
-import json
-import os
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from torch_dedup.errors import DedupError, DigestError, LogError
+from torch_dedup.errors import DigestError, LogError
+from torch_dedup.log.history import named_logs
+from torch_dedup.log.log import Log
+from torch_dedup.log.storage import StrPath
 from torch_dedup.wal.audit import Progress, no_progress
-from torch_dedup.wal.history import named_logs
-from torch_dedup.wal.log import Log
-from torch_dedup.wal.storage import StrPath
 
 if TYPE_CHECKING:
     from torch_dedup.hashing import Key
     from torch_dedup.sources.chunks import Chunk
-
-_CHUNK_RECORDS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -97,20 +90,10 @@ def find_text(
 
 
 def read_chunks(records: Iterable[Any] | StrPath) -> Iterator["Chunk"]:
-    import pyarrow as pa
+    from torch_dedup.sources.adapt import as_source
+    from torch_dedup.sources.base import Shard
 
-    from torch_dedup.sources.base import Shard, Source
-    from torch_dedup.sources.chunks import ArrowChunk, Chunk, RecordChunk
-    from torch_dedup.sources.file_source import FileSource
-
-    source = FileSource(records) if isinstance(records, str | os.PathLike) else records
-    parts: Iterable[Any] = (p.read() for p in source.parts(Shard())) if isinstance(source, Source) else [source]
-    for items in (iter(part) for part in parts):
-        for item in items:
-            if isinstance(item, Chunk | pa.RecordBatch):
-                yield item if isinstance(item, Chunk) else ArrowChunk(item)
-            else:
-                yield RecordChunk([item, *islice(items, _CHUNK_RECORDS)])
+    return as_source(records).chunks(Shard(whole=True))
 
 
 def _look_up(
@@ -143,7 +126,7 @@ def _look_up(
 
 def _first_commits(digests: NDArray[np.uint64], logs: list[tuple[int, Log]], progress: Progress) -> NDArray[np.int64]:
     """Three rows: the log, the pass and the step."""
-    from torch_dedup.index import DigestMap
+    from torch_dedup.tables import DigestMap
 
     waiting = DigestMap()
     first_rows = waiting.setdefault(digests, np.arange(len(digests)))
@@ -164,6 +147,7 @@ def _first_commits(digests: NDArray[np.uint64], logs: list[tuple[int, Log]], pro
 def _matching_key(description: str, given: "Key") -> "Key":
     """A key that makes the digests that the described one made."""
     from torch_dedup.hashing import describe_key, key_form
+    from torch_dedup.hashing.naming import normalized_like, parse_key
 
     try:
         logged = parse_key(description)
@@ -176,34 +160,10 @@ def _matching_key(description: str, given: "Key") -> "Key":
         if given is None:
             return logged
         if not callable(given) and hasattr(logged, "fields"):
-            given = _normalized(given, description)
+            given = normalized_like(given, description)
         if key_form(given) == key_form(logged):
             return given
     raise DigestError(
         f"The log's key is {description}, and digests by {describe_key(given)} would never match it. Give "
         "a key of the same form."
     )
-
-
-def parse_key(description: str) -> "Key":
-    from torch_dedup.hashing import describe_key
-
-    found = re.fullmatch(r"normalized_text\((.*), unicode=\w+, case=\w+, whitespace=\w+\)", description)
-    listed = re.fullmatch(r"fields? (.*)", found[1] if found else description)
-    with suppress(ValueError, RecursionError, DedupError):
-        key: Key = json.loads(f"[{listed[1]}]") if listed else None
-        key = _normalized(key, description) if found else key
-        if describe_key(key) == description:
-            return key
-    raise DigestError(
-        f"The log's key is {description}, and a log holds no code. Ask from Python, with that function: "
-        "torch_dedup.wal.find(checkpoint, records, key=function)."
-    )
-
-
-def _normalized(fields: Any, description: str) -> "Key":
-    from torch_dedup.hashing import normalized_text
-
-    form, case, whitespace = (option.partition("=")[2] for option in description[:-1].split(", ")[-3:])
-    unicode: Any = form != "False" and form
-    return normalized_text(fields, unicode=unicode, case=case == "True", whitespace=whitespace == "True")

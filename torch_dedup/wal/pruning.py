@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 
 from torch_dedup.errors import LogError
+from torch_dedup.log.checkpoints import SHARDED_META, SUFFIXES, log_folders_near, read_states
+from torch_dedup.log.format import SnapshotHeader
+from torch_dedup.log.history import resolve, saved_states
+from torch_dedup.log.recovery import group_runs, parse_snapshot, places, reaching
+from torch_dedup.log.segments import MARK_SUFFIX, SUFFIX, Segments, mark_name
+from torch_dedup.log.storage import Folder, StrPath
 from torch_dedup.wal.audit import Progress, no_progress
-from torch_dedup.wal.checkpoints import SHARDED_META, SUFFIXES, log_folders_near, read_states
-from torch_dedup.wal.format import SnapshotHeader
-from torch_dedup.wal.history import resolve, saved_states
-from torch_dedup.wal.recovery import group_runs, parse_snapshot, places, reaching
-from torch_dedup.wal.segments import MARK_SUFFIX, SUFFIX, Segments, mark_name
-from torch_dedup.wal.storage import Folder, StrPath
 
 IDLE_DAYS = 7.0
 _MAX_FILES = 200_000

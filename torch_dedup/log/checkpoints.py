@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from torch_dedup.errors import LogError
-from torch_dedup.wal.recovery import reaching
-from torch_dedup.wal.storage import Folder
+from torch_dedup.log.recovery import reaching
+from torch_dedup.log.storage import Folder
 
 SUFFIXES = (".ckpt", ".pt", ".pth")
 SHARDED_META = "meta.pt"

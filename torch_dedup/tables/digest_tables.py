@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from torch_dedup.errors import DigestError
-from torch_dedup.index.pieces import PIECE_DIGESTS, Pieces
-from torch_dedup.index.probing import CAPACITY, DONE, FULL, SIZE, Op, select, walker
+from torch_dedup.tables.pieces import PIECE_DIGESTS, Pieces
+from torch_dedup.tables.probing import CAPACITY, DONE, FULL, SIZE, Op, select, walker
 from torch_dedup.threads import Pool, count_cores
 
 Digests = NDArray[np.uint64]

@@ -9,8 +9,7 @@ from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
 from torch_dedup.errors import LogError
-from torch_dedup.threads import Pool
-from torch_dedup.wal.format import (
+from torch_dedup.log.format import (
     MARK_MAGIC,
     MAX_FIELDS_BYTES,
     SEGMENT_MAGIC,
@@ -21,8 +20,9 @@ from torch_dedup.wal.format import (
     packed_size,
     unpack,
 )
-from torch_dedup.wal.reader import Extent, damaged, read_frames
-from torch_dedup.wal.storage import Folder, host_id
+from torch_dedup.log.reader import Extent, damaged, read_frames
+from torch_dedup.log.storage import Folder, host_id
+from torch_dedup.threads import Pool
 
 SUFFIX = ".meta.dedup"
 MARK_SUFFIX = ".synced"

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torch_dedup.errors import LogError
-from torch_dedup.threads import Pool
-from torch_dedup.wal.format import (
+from torch_dedup.log.format import (
     FRAME_HEADER_BYTES,
     Damage,
     Frame,
@@ -22,6 +21,7 @@ from torch_dedup.wal.format import (
     decode_steps,
     frame_header,
 )
+from torch_dedup.threads import Pool
 
 _BLOCK_DIGESTS = 1 << 19
 _READ_AHEAD = 8

@@ -14,8 +14,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from torch_dedup.index import probing
-from torch_dedup.index.probing import CAPACITY, DIRECTORY, GROUP_BYTES, SHIFT, SIZE, SLOTS
+from torch_dedup.tables import probing
+from torch_dedup.tables.probing import CAPACITY, DIRECTORY, GROUP_BYTES, SHIFT, SIZE, SLOTS
 
 _PIECE_BYTES = 2 << 20
 # A piece's last groups are home to no digest. They take the overflow, so that probes need not wrap.

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from torch_dedup.errors import LogError
-from torch_dedup.wal.checkpoints import (
+from torch_dedup.log.checkpoints import (
     LOG_FOLDER,
     SHARDED_META,
     SUFFIXES,
@@ -12,12 +12,12 @@ from torch_dedup.wal.checkpoints import (
     log_folders_near,
     read_states,
 )
-from torch_dedup.wal.format import Position, SnapshotHeader, check_contents
-from torch_dedup.wal.log import Log
-from torch_dedup.wal.reader import Extent
-from torch_dedup.wal.recovery import Run, locate, parse_snapshot, reaching, read_runs
-from torch_dedup.wal.segments import Segments, is_segment
-from torch_dedup.wal.storage import Folder, StrPath
+from torch_dedup.log.format import Position, SnapshotHeader, check_contents
+from torch_dedup.log.log import Log
+from torch_dedup.log.reader import Extent
+from torch_dedup.log.recovery import Run, locate, parse_snapshot, reaching, read_runs
+from torch_dedup.log.segments import Segments, is_segment
+from torch_dedup.log.storage import Folder, StrPath
 
 
 class Target(NamedTuple):

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import NoReturn
 
 from torch_dedup.errors import LogError
-from torch_dedup.wal.format import MARK_MAGIC, SEGMENT_MAGIC, Contents, Mark, Position, SegmentHeader, pack
-from torch_dedup.wal.reader import Extent, memory_extent
-from torch_dedup.wal.segments import Segment, mark_name, new_run, segment_name
-from torch_dedup.wal.storage import Claim, Folder, host_id
+from torch_dedup.log.format import MARK_MAGIC, SEGMENT_MAGIC, Contents, Mark, Position, SegmentHeader, pack
+from torch_dedup.log.reader import Extent, memory_extent
+from torch_dedup.log.segments import Segment, mark_name, new_run, segment_name
+from torch_dedup.log.storage import Claim, Folder, host_id
 
 _WRITE_BYTES = 1 << 18
 _SEAL_BYTES = 16 << 20

@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from torch_dedup.errors import DigestError
-from torch_dedup.index import DigestCounter, DigestMap, DigestSet, pieces, probing, tables
+from torch_dedup.tables import DigestCounter, DigestMap, DigestSet, pieces, probing
+from torch_dedup.tables import digest_tables as tables
 
 
 def u64(*values):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from torch_dedup.errors import LogError
-from torch_dedup.wal.format import (
+from torch_dedup.log.format import (
     SNAPSHOT_MAGIC,
     Contents,
     Damage,
@@ -14,9 +14,9 @@ from torch_dedup.wal.format import (
     SnapshotHeader,
     unpack,
 )
-from torch_dedup.wal.reader import Extent, check_history, memory_extent
-from torch_dedup.wal.segments import Segments, is_segment, run_of
-from torch_dedup.wal.storage import Folder, StrPath
+from torch_dedup.log.reader import Extent, check_history, memory_extent
+from torch_dedup.log.segments import Segments, is_segment, run_of
+from torch_dedup.log.storage import Folder, StrPath
 
 SAVED = "The checkpoint's log"
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torch_dedup.errors import LogError
-from torch_dedup.wal.format import (
+from torch_dedup.log.format import (
     FRAME_DIGESTS,
     MAX_FIELDS_BYTES,
     SNAPSHOT_MAGIC,
@@ -22,7 +22,7 @@ from torch_dedup.wal.format import (
     encoding_version,
     pack,
 )
-from torch_dedup.wal.reader import (
+from torch_dedup.log.reader import (
     Block,
     Extent,
     blocks,
@@ -31,10 +31,10 @@ from torch_dedup.wal.reader import (
     memory_extent,
     read_frames,
 )
-from torch_dedup.wal.recovery import SAVED, find_in, locate, only_end, parse_snapshot, reaching
-from torch_dedup.wal.segments import Segments
-from torch_dedup.wal.storage import Folder, StrPath
-from torch_dedup.wal.writers import FileWriter, ObjectWriter, Writer
+from torch_dedup.log.recovery import SAVED, find_in, locate, only_end, parse_snapshot, reaching
+from torch_dedup.log.segments import Segments
+from torch_dedup.log.storage import Folder, StrPath
+from torch_dedup.log.writers import FileWriter, ObjectWriter, Writer
 
 EMBED_BYTES = 8 << 20
 _BUFFER_BYTES = 1 << 19
@@ -274,7 +274,7 @@ class Log:
             return
         if self.count(before_pass) == self.count():
             return
-        from torch_dedup.index import DigestSet
+        from torch_dedup.tables import DigestSet
 
         seen = DigestSet(inherit=False)
         compacted = Log(None, self.key)
