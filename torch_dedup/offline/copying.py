@@ -101,6 +101,12 @@ def copy(
                 os.fsync(written.fileno())
             finished.result()
         os.replace(journal.folder / "references", references)
+        if isinstance(writer, ParquetOutput):
+            joined = journal.folder / "joined"
+            writer.join(journal.output_path, [segment.size for segment in journal.segments], joined)
+            with open(joined, "rb") as written:
+                os.fsync(written.fileno())
+            journal.output_path = joined
         journal.publish(target)
     kept, duplicates, excluded = run.fates.tolist()
     return CopyReport(int(per_file.sum()), kept, duplicates, excluded, run.resumed, str(target), str(references))

@@ -7,10 +7,10 @@ from uuid import UUID
 
 import numpy as np
 
+from torch_dedup.hashing import digest_records
 from torch_dedup.offline.buckets import Digests
 from torch_dedup.offline.report import Hint
 from torch_dedup.sources.chunks import ArrowChunk, Chunk
-from torch_dedup.sources.formats.jsonl import JsonChunk
 from torch_dedup.tables import DigestSet
 
 SAMPLE_ROWS = 256
@@ -36,9 +36,13 @@ class HintFinder:
 
     def digests(self, chunk: Chunk) -> list[Digests]:
         """The rows' digests without each group of suspects. Any thread may call this."""
-        if isinstance(chunk, JsonChunk):
-            return [chunk.digests_without(group) for group in self._groups]
-        batch = chunk.arrow()
+        if not isinstance(chunk, ArrowChunk):
+            records = chunk.records() if self._groups else []
+            return [
+                digest_records([{name: row[name] for name in row if name not in group} for row in records], None)
+                for group in self._groups
+            ]
+        batch = chunk.batch
         others = ([name for name in batch.schema.names if name not in group] for group in self._groups)
         return [ArrowChunk(batch.select(names or batch.schema.names)).digests(None) for names in others]
 

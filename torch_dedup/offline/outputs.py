@@ -1,6 +1,7 @@
 """The formats that `copy` writes. Each encodes segments that can be made in parallel and appended."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -9,11 +10,12 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from torch_dedup.errors import SourceError
-from torch_dedup.offline import footers
-from torch_dedup.offline.json_lines import TEXT_TYPES, JsonLines
+from torch_dedup.offline.json_lines import json_lines
 from torch_dedup.sources.chunks import ArrowChunk, Chunk
-from torch_dedup.sources.formats.search import Bytes
 
+Bytes = NDArray[np.uint8]
+
+TEXT_TYPES = pa.string(), pa.large_string(), pa.string_view()
 _USE_JSONL = "Copy to a .jsonl file instead, or make the types agree with schema=."
 # Arrow's own limit suits far larger row groups. Under it, a column of IDs would be hashed to its end for nothing.
 _DICTIONARY_BYTES = 1 << 18
@@ -51,11 +53,11 @@ class JsonlOutput:
     def __init__(self, compression: str | None) -> None:
         self._compression = compression
 
-    def convert(self, chunk: Chunk) -> JsonLines:
-        return JsonLines.of(chunk)
+    def convert(self, chunk: Chunk) -> list[bytes]:
+        return json_lines(chunk)
 
-    def select(self, converted: JsonLines, rows: NDArray[np.int64]) -> Bytes:
-        return converted.join(rows)
+    def select(self, converted: list[bytes], rows: NDArray[np.int64]) -> Bytes:
+        return np.frombuffer(b"".join([converted[row] + b"\n" for row in rows.tolist()]), np.uint8)
 
     def encode(self, selected: list[Bytes]) -> Encoded:
         return Encoded(self._compress((selected[0] if len(selected) == 1 else np.concatenate(selected)).data))
@@ -72,7 +74,7 @@ class JsonlOutput:
 
 
 class ParquetOutput:
-    head = footers.MAGIC
+    head = b""
     segment_bytes = 8 << 20
 
     def __init__(self, schema: pa.Schema) -> None:
@@ -103,10 +105,16 @@ class ParquetOutput:
                     writer.write_table(pa.Table.from_batches(batches, self.schema))
         except pa.ArrowException as error:
             raise SourceError(f"Parquet cannot hold these records ({error}). {_USE_JSONL}") from error
-        return Encoded(*footers.split(memoryview(sink.getvalue())))
+        return Encoded(memoryview(sink.getvalue().to_pybytes()))
 
     def tail(self, segments: list[tuple[int, bytes]]) -> bytes:
-        return footers.join(self.encode([]).footer, segments)
+        return b""
+
+    def join(self, segments: Path, sizes: list[int], joined: Path) -> None:
+        """Each segment is a Parquet file of its own, since Arrow cannot take up a file that it did not close."""
+        with open(segments, "rb") as file, pq.ParquetWriter(joined, self.schema) as writer:
+            for size in sizes:
+                writer.write_table(pq.ParquetFile(pa.BufferReader(file.read(size))).read().cast(self.schema))
 
 
 def as_batch(chunk: Chunk) -> pa.RecordBatch:

@@ -13,7 +13,6 @@ from torch_dedup.arrays import int64_array
 from torch_dedup.offline.journal import DUPLICATE, KEPT, Ledger
 from torch_dedup.offline.parallel import in_order
 from torch_dedup.printing import printable
-from torch_dedup.sources.formats.lines import strings
 from torch_dedup.tables import DigestMap, DigestSet
 
 Integers = NDArray[np.int64]
@@ -30,8 +29,7 @@ def write_references(
 ) -> None:
     """`records` counts each file's. Done after the copy, when only repeated records need be remembered."""
     starts = np.cumsum(records) - records
-    encoded = [printable(path).encode() for path in paths]
-    names = strings(np.frombuffer(b"".join(encoded), np.uint8), np.cumsum([0, *map(len, encoded)], dtype=np.int32))
+    names = pa.array(map(printable, paths), pa.string())
 
     def locate(positions: Integers) -> list[pa.Array]:
         files = np.searchsorted(starts, positions, side="right") - 1
