@@ -3,6 +3,7 @@ from pathlib import Path
 
 import numpy as np
 
+from torch_dedup.log.checkpoints import pack_state
 from torch_dedup.wal import Log
 
 KEY = 'field "text"'
@@ -46,7 +47,7 @@ def flip(path, offset):
 
 
 def state(log, embed=False, **cursor):
-    return {"torch_dedup": 1, "cursor": json.dumps(cursor), "log": log.snapshot(embed)}
+    return pack_state(json.dumps(cursor), log.snapshot(embed))
 
 
 def save(path, log, embed=False, **cursor):

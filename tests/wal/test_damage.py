@@ -146,11 +146,11 @@ def test_another_encoding_is_refused(chain, monkeypatch):
 
 def test_a_later_format_is_refused_as_such(tmp_path, monkeypatch):
     with monkeypatch.context() as patch, Log(tmp_path, KEY) as log:
-        patch.setattr(format, "VERSION", 2)
+        patch.setattr(format, "VERSION", 3)
         write(log, [0])
         snapshot = log.snapshot()
     for attempt in (lambda: resume(snapshot), lambda: Log.reopen(tmp_path, KEY)):
-        with pytest.raises(LogError, match=r"format version 2.*Upgrade"):
+        with pytest.raises(LogError, match=r"format version 3.*Upgrade"):
             attempt()
 
 

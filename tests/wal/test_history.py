@@ -1,6 +1,8 @@
 import argparse
+import json
 import os
 import random
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 
 from tests.wal.helpers import KEY, entries, flip, resume, save, segments, state, write
 from torch_dedup.errors import LogError
+from torch_dedup.log.checkpoints import pack_state, unpack_state
 from torch_dedup.wal import Log, info, is_history, open_history, verify
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -91,12 +94,16 @@ def test_other_objects_in_a_checkpoint_are_passed_over_and_never_run(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"torch_dedup": 2}, "Upgrade"),
-        ({"cursor": "{"}, "damaged loader state"),
-        ({"cursor": None}, "damaged loader state"),
-        ({"checksum": "0" * 16}, "damaged loader state"),
-        ({"log": "text"}, "damaged loader state"),
-        ({"log": b"junk"}, "damaged"),
+        ({"torch_dedup": 3}, "a.pt.*Upgrade"),
+        ({"torch_dedup": 1}, "a.pt.*damaged"),
+        ({"cursor": "{"}, "a.pt.*damaged"),
+        ({"cursor": None}, "a.pt.*damaged"),
+        ({"checksum": "0" * 16}, "a.pt.*damaged"),
+        ({"log": "text"}, "a.pt.*damaged"),
+        ({"log": "é"}, "a.pt.*damaged"),
+        ({"log": b"junk"}, "a.pt.*damaged"),
+        (pack_state("{", b""), "damaged loader state"),
+        (pack_state("{}", b"junk"), "damaged"),
     ],
 )
 def test_a_bad_state_is_refused(tmp_path, change, message):
@@ -150,3 +157,26 @@ def test_the_samples_of_version_1_still_open():
     assert [entries(log) for log in open_history(folder / "state.pt")] == [fork]
     assert entries(open_history(folder / "sealed")[0]) == first
     assert verify(folder).ok
+
+
+@pytest.mark.parametrize("name", ["embedded.snapshot", "pointer.snapshot"])
+def test_a_history_of_version_1_continues_in_version_2(tmp_path, name):
+    shutil.copytree(SAMPLES / "v1/dedup", tmp_path / "dedup")
+    with resume((SAMPLES / "v1" / name).read_bytes(), tmp_path / "dedup") as log:
+        before = entries(log)
+        added = write(log, [2], 1)
+    for each in (resume(log.snapshot(False)), resume(log.snapshot(True)), open_history(tmp_path)[-1]):
+        assert entries(each) == before + added
+        assert [block.optimizer_steps for block in each.read()] == [False, False, True]
+    in_memory = resume(log.snapshot())
+    in_memory.compact(1)
+    assert [block.optimizer_steps for block in in_memory.read()] == [False, False, True]
+    assert verify(tmp_path).ok
+
+
+def test_a_state_survives_json_and_one_of_version_1_is_told_apart():
+    assert unpack_state(json.loads(json.dumps(pack_state("{}", b"\xff\0")))) == (2, "{}", b"\xff\0")
+    old = torch.load(SAMPLES.parents[1] / "pipeline/state-v1.pt", weights_only=True)
+    assert unpack_state(old) == (1, old["cursor"], old["log"])
+    with pytest.raises(LogError, match="rank 0"):
+        unpack_state({})

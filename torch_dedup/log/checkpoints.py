@@ -1,5 +1,6 @@
-"""Finds the loaders' states in a file that `torch.save` wrote."""
+"""A loader's saved state, and how to find those in a checkpoint."""
 
+import base64
 import json
 import warnings
 from collections.abc import Mapping
@@ -12,6 +13,7 @@ from torch_dedup.errors import LogError
 from torch_dedup.log.recovery import reaching
 from torch_dedup.log.storage import Folder
 
+STATE_VERSION = 2
 SUFFIXES = (".ckpt", ".pt", ".pth")
 SHARDED_META = "meta.pt"
 LOG_FOLDER = "dedup"
@@ -21,6 +23,39 @@ class SavedState(NamedTuple):
     where: str  # The keys that lead to it in the checkpoint.
     cursor: dict[str, Any]
     snapshot: bytes
+
+
+def pack_state(cursor: str, snapshot: bytes) -> dict[str, Any]:
+    """Only ints and strs: Lightning walks `bytes` one at a time, and Hugging Face's Trainer stores JSON."""
+    return {
+        "torch_dedup": STATE_VERSION,
+        "cursor": cursor,
+        "log": base64.b64encode(snapshot).decode(),
+        "checksum": state_checksum(cursor, snapshot),
+    }
+
+
+def unpack_state(state: Any) -> tuple[int, str, bytes]:
+    """The version, the cursor and the snapshot."""
+    if not isinstance(state, Mapping) or not isinstance(version := state.get("torch_dedup"), int):
+        raise LogError(
+            "This is not the state of a dedup loader. Pass what `state_dict()` returned on rank 0; the other "
+            "ranks return an empty one."
+        )
+    if version not in (1, STATE_VERSION):
+        raise LogError(
+            f"The saved state has format version {version}, and this release reads versions 1 to "
+            f"{STATE_VERSION}. Upgrade torch_dedup."
+        )
+    cursor, snapshot = state.get("cursor"), state.get("log")
+    with suppress(ValueError):
+        if version > 1:
+            snapshot = base64.b64decode(snapshot, validate=True) if isinstance(snapshot, str) else None
+        if isinstance(cursor, str) and isinstance(snapshot, bytes):
+            checksum = state_checksum(cursor, snapshot)
+            if state.get("checksum", checksum if version == 1 else None) == checksum:
+                return version, cursor, snapshot
+    raise LogError("The saved state is damaged: its checksum does not match. Resume from another checkpoint.")
 
 
 def log_folders_near(checkpoint: Folder) -> list[str]:
@@ -51,18 +86,13 @@ def read_states(checkpoint: Folder) -> list[SavedState]:
 
 
 def _state(checkpoint: Folder, where: str, state: Mapping[str, Any]) -> SavedState:
-    version = state["torch_dedup"]
-    if not isinstance(version, int) or version != 1:
-        raise LogError(
-            f"{checkpoint.location} holds a loader state of version {version}, and this torch_dedup reads "
-            "version 1. Upgrade torch_dedup."
-        )
-    text, snapshot = state.get("cursor"), state["log"]
-    if isinstance(text, str) and isinstance(snapshot, bytes):
-        checksum = state_checksum(text, snapshot)
-        with suppress(ValueError, RecursionError):
-            if state.get("checksum", checksum) == checksum and isinstance(cursor := json.loads(text), dict):
-                return SavedState(where, cursor, snapshot)
+    try:
+        _, text, snapshot = unpack_state(state)
+    except LogError as error:
+        raise LogError(f"Cannot use the loader state in {checkpoint.location}. {error}") from None
+    with suppress(ValueError, RecursionError):
+        if isinstance(cursor := json.loads(text), dict):
+            return SavedState(where, cursor, snapshot)
     raise LogError(f"{checkpoint.location} holds a damaged loader state. Use another checkpoint.")
 
 

@@ -12,17 +12,25 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from torch_dedup.errors import LogError
 
-VERSION = 1
+VERSION = 2
 DIGEST_BITS = 64
+SKETCH_BYTES = 64
 FRAME_DIGESTS = 1 << 17
 MAX_FIELDS_BYTES = 1 << 20
 SEGMENT_MAGIC = b"TDDUPSEG"
 SNAPSHOT_MAGIC = b"TDDUPSNP"
 MARK_MAGIC = b"TDDUPMRK"
 
+# A frame's flags. Frames of version 1 have none.
+OPTIMIZER_STEPS = 1  # Without it, steps count batches.
+SKETCHES = 2
+CONTINUED = 4  # The digests are of packed documents that an earlier step logged.
+_KINDS = (0, OPTIMIZER_STEPS, OPTIMIZER_STEPS | SKETCHES, OPTIMIZER_STEPS | CONTINUED)
+_FLAGS_SHIFT = 24
+
 _PREFIX = struct.Struct("<8sII")  # magic, version, bytes of JSON
 _CHECKSUM = struct.Struct("<Q")
-_FRAME = struct.Struct("<QIIIQ")  # pass, digests, steps, bytes of the step table, checksum of the body
+_FRAME = struct.Struct("<QIIIQ")  # pass, digests and flags, steps, bytes of the step table, checksum of the body
 FRAME_HEADER_BYTES = _FRAME.size + _CHECKSUM.size
 _MAX_TABLE_BYTES = 13 * FRAME_DIGESTS
 
@@ -38,10 +46,19 @@ class Frame(NamedTuple):
     table_bytes: int
     body_checksum: int
     chain: int
+    flags: int = 0
+
+    @property
+    def table_offset(self) -> int:
+        return self.digests * (8 + SKETCH_BYTES if self.flags & SKETCHES else 8)
 
     @property
     def body_bytes(self) -> int:
-        return 8 * self.digests + self.table_bytes
+        return self.table_offset + self.table_bytes
+
+    @property
+    def commits(self) -> int:
+        return 0 if self.flags & CONTINUED else self.digests
 
 
 class Position(NamedTuple):
@@ -57,9 +74,9 @@ class Position(NamedTuple):
 
     def after(self, frame: Frame) -> "Position":
         if frame.pass_index > self.last_pass:
-            last = (frame.pass_index, self.offset, self.chain, frame.digests)
+            last = (frame.pass_index, self.offset, self.chain, frame.commits)
         else:
-            added = frame.digests if frame.pass_index == self.last_pass else 0
+            added = frame.commits if frame.pass_index == self.last_pass else 0
             last = (
                 self.last_pass,
                 self.last_pass_offset,
@@ -67,7 +84,7 @@ class Position(NamedTuple):
                 self.last_pass_digests + added,
             )
         offset = self.offset + FRAME_HEADER_BYTES + frame.body_bytes
-        return Position(offset, frame.chain, self.digests + frame.digests, *last)
+        return Position(offset, frame.chain, self.digests + frame.commits, *last)
 
 
 class Contents(NamedTuple):
@@ -129,9 +146,10 @@ def unpack(magic: bytes, kind: type[_Fields], data: bytes, label: str) -> tuple[
     end = len(data) - _CHECKSUM.size
     if end < text_end or xxh3_64_intdigest(memoryview(data)[:end]) != _CHECKSUM.unpack_from(data, end)[0]:
         raise Damage("its checksum is wrong")
-    if (version := _PREFIX.unpack_from(data)[1]) != VERSION:
+    if (version := _PREFIX.unpack_from(data)[1]) not in range(1, VERSION + 1):
         raise LogError(
-            f"{label} has format version {version}, and this torch_dedup reads version {VERSION}. Upgrade torch_dedup."
+            f"{label} has format version {version}, and this torch_dedup reads versions 1 to {VERSION}. "
+            "Upgrade torch_dedup."
         )
     try:
         fields: _Fields = _typed(kind, json.loads(data[_PREFIX.size : text_end]))
@@ -152,32 +170,37 @@ def _typed(kind: Any, value: Any) -> Any:
 
 
 def encode_frame(
-    chain: int, pass_index: int, steps: NDArray[np.int64], sizes: NDArray[np.int64], digests: bytes
+    chain: int, pass_index: int, flags: int, steps: NDArray[np.int64], sizes: NDArray[np.int64], rows: Sequence[bytes]
 ) -> tuple[Frame, bytes]:
+    """`rows` are the digests, and then their sketches if the flags say so."""
     # Steps mostly rise by one and have one size, so their differences deflate to almost nothing.
     differences = steps.astype("<i8")
     differences[1:] -= steps[:-1]
     table = zlib.compress(differences.tobytes() + sizes.astype("<u4").tobytes(), 1)
-    body = digests + table
-    fields = (pass_index, len(digests) // 8, len(steps), len(table), xxh3_64_intdigest(body))
-    header = _FRAME.pack(*fields)
-    frame = Frame(*fields, xxh3_64_intdigest(header, seed=chain))
-    return frame, b"".join([header, _CHECKSUM.pack(frame.chain), body])
+    body = b"".join([*rows, table])
+    frame = Frame(pass_index, len(rows[0]) // 8, len(steps), len(table), xxh3_64_intdigest(body), 0, flags)
+    frame = frame._replace(chain=xxh3_64_intdigest(frame_header(frame)[: _FRAME.size], seed=chain))
+    return frame, frame_header(frame) + body
 
 
 def frame_header(frame: Frame) -> bytes:
-    return _FRAME.pack(*frame[:-1]) + _CHECKSUM.pack(frame.chain)
+    count = frame.digests | frame.flags << _FLAGS_SHIFT
+    fields = _FRAME.pack(frame.pass_index, count, frame.steps, frame.table_bytes, frame.body_checksum)
+    return fields + _CHECKSUM.pack(frame.chain)
 
 
 def decode_frame(chain: int, header: bytes) -> Frame:
     """Checks the header against the frame before it, so that no length is used unchecked."""
     if len(header) < FRAME_HEADER_BYTES:
         raise Damage("it ends in the middle of a frame")
-    frame = Frame(*_FRAME.unpack_from(header), *_CHECKSUM.unpack_from(header, _FRAME.size))
+    pass_index, count, steps, table_bytes, body_checksum = _FRAME.unpack_from(header)
+    flags, digests = divmod(count, 1 << _FLAGS_SHIFT)
+    [own_chain] = _CHECKSUM.unpack_from(header, _FRAME.size)
+    frame = Frame(pass_index, digests, steps, table_bytes, body_checksum, own_chain, flags)
     if xxh3_64_intdigest(header[: _FRAME.size], seed=chain) != frame.chain:
         raise Damage("a frame header's checksum is wrong")
-    if not 0 < frame.steps <= frame.digests <= FRAME_DIGESTS or frame.table_bytes > _MAX_TABLE_BYTES:
-        raise Damage("a frame has an impossible length")
+    if not 0 < steps <= digests <= FRAME_DIGESTS or table_bytes > _MAX_TABLE_BYTES or flags not in _KINDS:
+        raise Damage("a frame has an impossible length or kind")
     return frame
 
 

@@ -9,9 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torch_dedup.errors import LogError
+from torch_dedup.hashing.fingerprints import Fingerprints
 from torch_dedup.log.format import (
+    CONTINUED,
     FRAME_DIGESTS,
     MAX_FIELDS_BYTES,
+    OPTIMIZER_STEPS,
+    SKETCH_BYTES,
+    SKETCHES,
     SNAPSHOT_MAGIC,
     Contents,
     Frame,
@@ -59,6 +64,8 @@ class Log:
         self._writer: Writer | None = None
         self._closed = False
         self._buffer: list[tuple[int, bytes]] = []
+        self._sketches: list[bytes] = []  # For every step of the buffer, or for none.
+        self._continued: list[tuple[int, bytes]] = []
         self._buffer_bytes = 0
         self._buffer_pass: int | None = None
         if directory is not None:
@@ -151,30 +158,58 @@ class Log:
             self._start_run(self._writer.folder, None, [])
         for position, frame in checked_bytes(extents, end):
             self._add(frame, position)
-            self._flush(sync=False)
-        self._flush(sync=True)
+            self._drain()
+        self.sync()
 
-    def append(self, pass_index: int, step: int, digests: NDArray[np.uint64]) -> None:
-        """Buffers one committed step. If a write fails this raises, but the step is kept for the next try."""
+    def append(
+        self,
+        pass_index: int,
+        step: int,
+        digests: NDArray[np.uint64],
+        sketches: NDArray[np.uint8] | None = None,
+        continued: NDArray[np.uint64] | None = None,
+    ) -> None:
+        """Buffers a commit of an optimizer step. If a write fails this raises, but keeps it for the next try.
+
+        `continued` are packed documents that an earlier step logged, and that this one trained on too.
+        """
         if pass_index != self._buffer_pass:
             self._begin_pass(pass_index)
         if getattr(digests, "dtype", None) != _DIGEST or not -(1 << 63) <= operator.index(step) < 1 << 63:
             raise LogError("A log takes a step that fits int64, and a NumPy array of uint64 digests.")
+        if sketches is not None or continued is not None or self._sketches:
+            self._buffer_extras(step, digests.size, sketches, continued)
         if data := digests.tobytes():
             self._buffer.append((step, data))
             self._buffer_bytes += len(data) + _STEP_BYTES
-            if self._buffer_bytes >= _BUFFER_BYTES:
-                self._cut()
-                self._flush(sync=False)
+        if self._buffer_bytes >= _BUFFER_BYTES:
+            self._cut()
+            self._drain()
+
+    def _buffer_extras(
+        self, step: int, count: int, sketches: NDArray[np.uint8] | None, continued: NDArray[np.uint64] | None
+    ) -> None:
+        if continued is not None and getattr(continued, "dtype", None) != _DIGEST:
+            raise LogError("A log takes continued digests as a NumPy array of uint64.")
+        if sketches is not None and (
+            getattr(sketches, "dtype", None) != np.uint8 or sketches.shape != (count, SKETCH_BYTES)
+        ):
+            raise LogError(f"A log takes sketches as a NumPy array of uint8, {SKETCH_BYTES} for each digest.")
+        if count and self._buffer and bool(self._sketches) != (sketches is not None):
+            self._cut_short()
+        if count and sketches is not None:
+            self._sketches.append(sketches.tobytes())
+            self._buffer_bytes += sketches.size
+        if continued is not None and continued.size:
+            self._continued.append((step, continued.tobytes()))
+            self._buffer_bytes += continued.nbytes + _STEP_BYTES
 
     def _begin_pass(self, pass_index: int) -> None:
         self._check_open()
         if not 0 <= operator.index(pass_index) < 1 << 63:
             raise LogError(f"Passes are numbered from 0, and this one is {pass_index}.")
-        # Passes may be tiny, and their frames must still count towards the next write.
-        buffered = self._buffer_bytes
-        self._cut()
-        self._buffer_bytes, self._buffer_pass = buffered, int(pass_index)
+        self._cut_short()
+        self._buffer_pass = int(pass_index)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -182,23 +217,32 @@ class Log:
 
     def _cut(self) -> None:
         """Turns the buffered steps into frames."""
-        if not self._buffer:
-            return
-        assert self._buffer_pass is not None
-        steps, pieces = zip(*self._buffer, strict=True)
-        sizes = np.fromiter(map(len, pieces), np.int64, len(pieces)) // 8
-        self._encode(self._buffer_pass, np.array(steps, np.int64), sizes, b"".join(pieces))
-        self._buffer, self._buffer_bytes = [], 0
+        sketches = b"".join(self._sketches)
+        for buffer, flags in ((self._buffer, SKETCHES if sketches else 0), (self._continued, CONTINUED)):
+            if buffer:
+                assert self._buffer_pass is not None
+                steps, pieces = zip(*buffer, strict=True)
+                sizes = np.fromiter(map(len, pieces), np.int64, len(pieces)) // 8
+                rows = [b"".join(pieces), sketches] if flags == SKETCHES else [b"".join(pieces)]
+                self._encode(self._buffer_pass, OPTIMIZER_STEPS | flags, np.array(steps, np.int64), sizes, rows)
+        self._buffer, self._sketches, self._continued, self._buffer_bytes = [], [], [], 0
 
-    def _encode(self, pass_index: int, steps: NDArray[np.int64], sizes: NDArray[np.int64], data: bytes) -> None:
+    def _cut_short(self) -> None:
+        """Passes may be tiny, and their frames must still count towards the next write."""
+        buffered = self._buffer_bytes
+        self._cut()
+        self._buffer_bytes = buffered
+
+    def _encode(
+        self, pass_index: int, flags: int, steps: NDArray[np.int64], sizes: NDArray[np.int64], rows: list[bytes]
+    ) -> None:
         ends = sizes.cumsum()
-        for first in range(0, len(data) // 8, FRAME_DIGESTS):
+        for first in range(0, len(rows[0]) // 8, FRAME_DIGESTS):
             last = first + FRAME_DIGESTS
             share = np.minimum(ends, last) - np.maximum(ends - sizes, first)
             inside = share > 0
-            frame, encoded = encode_frame(
-                self._position.chain, pass_index, steps[inside], share[inside], data[8 * first : 8 * last]
-            )
+            part = [data[size * first : size * last] for data, size in zip(rows, (8, SKETCH_BYTES), strict=False)]
+            frame, encoded = encode_frame(self._position.chain, pass_index, flags, steps[inside], share[inside], part)
             self._add(encoded, self._position.after(frame))
 
     def _add(self, frame: bytes, end: Position) -> None:
@@ -210,15 +254,22 @@ class Log:
             if end.offset > EMBED_BYTES:
                 self._copy = None
 
-    def _flush(self, *, sync: bool) -> None:
+    def _drain(self) -> None:
         if self._writer is not None:
-            self._writer.flush(sync=sync)
+            self._writer.drain()
+
+    def flush(self) -> None:
+        """Hands every appended step of a local log to the OS, so that it outlives a kill, but does not sync."""
+        if isinstance(self._writer, FileWriter) and not self._closed:
+            self._cut()
+            self._writer.flush()
 
     def sync(self) -> None:
         """Makes every appended step durable."""
         self._check_open()
         self._cut()
-        self._flush(sync=True)
+        if self._writer is not None:
+            self._writer.sync()
 
     def snapshot(self, embed: bool | None = None) -> bytes:
         """Syncs, and returns what a checkpoint needs. None embeds the log itself while it is small."""
@@ -266,7 +317,7 @@ class Log:
         if first_pass == self._position.last_pass:
             return self._position.last_pass_digests
         frames = self._frames(first_pass, math.inf)
-        return sum(frame.digests for frame, _ in frames if frame.pass_index >= first_pass)
+        return sum(frame.commits for frame, _ in frames if frame.pass_index >= first_pass)
 
     def compact(self, before_pass: int) -> None:
         """In a memory log, keeps of the passes before this one only each digest's first occurrence."""
@@ -279,16 +330,21 @@ class Log:
         seen = DigestSet(inherit=False)
         compacted = Log(None, self.key)
         for block in self.read():
-            digests, steps = block.digests, block.steps
             if block.pass_index < before_pass:
-                is_first = seen.insert(digests)
-                digests, steps = digests[is_first], steps[is_first]
-            if len(digests):
-                starts = np.flatnonzero(np.concatenate([[True], steps[1:] != steps[:-1]]))
-                sizes = np.diff(starts, append=len(steps))
-                compacted._encode(block.pass_index, steps[starts], sizes, digests.tobytes())
+                first = np.flatnonzero(seen.insert(block.digests))
+                compacted._encode_rows(block.pass_index, block.flags, block.steps[first], block.fingerprints[first])
+            else:
+                compacted._encode_rows(block.pass_index, block.flags, block.steps, block.fingerprints)
+                continued = Fingerprints(block.continued)
+                compacted._encode_rows(block.pass_index, OPTIMIZER_STEPS | CONTINUED, block.continued_steps, continued)
         self._copy, self._position, self._own_start = compacted._copy, compacted._position, Position()
         self._contents = self._contents._replace(compacted_before=int(before_pass))
+
+    def _encode_rows(self, pass_index: int, flags: int, steps: NDArray[np.int64], rows: Fingerprints) -> None:
+        if len(rows):
+            starts = np.flatnonzero(np.concatenate([[True], steps[1:] != steps[:-1]]))
+            data = [each.tobytes() for each in (rows.digests, rows.sketches) if each is not None]
+            self._encode(pass_index, flags, steps[starts], np.diff(starts, append=len(steps)), data)
 
     def close(self) -> None:
         """Syncs, and ends the run; the log can still be read. If the sync fails, the log stays open."""

@@ -11,8 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torch_dedup.errors import LogError
+from torch_dedup.hashing.fingerprints import Fingerprints
 from torch_dedup.log.format import (
+    CONTINUED,
     FRAME_HEADER_BYTES,
+    OPTIMIZER_STEPS,
+    SKETCH_BYTES,
+    SKETCHES,
     Damage,
     Frame,
     Position,
@@ -49,18 +54,53 @@ def memory_extent(label: str, start: int, pieces: Sequence[bytes]) -> Extent:
 
 
 class Block:
-    """Digests of one pass, in the order of their commits. `steps[i]` is the step of `digests[i]`."""
+    """Digests of one pass, in the order of their commits. `steps[i]` is the step of `digests[i]`.
+
+    Either all of them have a sketch or none has. `optimizer_steps` is False for what version 1 wrote, whose
+    steps count batches. `continued[i]` is a packed document that an earlier step logged, and that the optimizer
+    step `continued_steps[i]` trained on too.
+    """
 
     def __init__(self, frames: Sequence[tuple[Frame, bytes]]) -> None:
         self.pass_index = frames[0][0].pass_index
-        self.digests: NDArray[np.uint64] = np.concatenate(
-            [np.frombuffer(body, "<u8", frame.digests) for frame, body in frames]
-        )
-        self._tables = [(frame, body[8 * frame.digests :]) for frame, body in frames]
+        self._committed = [each for each in frames if not each[0].flags & CONTINUED]
+        self._continued = [each for each in frames if each[0].flags & CONTINUED]
+        self.flags = self._committed[0][0].flags if self._committed else OPTIMIZER_STEPS
+        self.optimizer_steps = bool(self.flags & OPTIMIZER_STEPS)
+        self.digests = _digests(self._committed)
 
     @cached_property
     def steps(self) -> NDArray[np.int64]:
-        return np.concatenate([decode_steps(frame, table) for frame, table in self._tables])
+        return _steps(self._committed)
+
+    @cached_property
+    def sketches(self) -> NDArray[np.uint8] | None:
+        if not self.flags & SKETCHES:
+            return None
+        parts = [np.frombuffer(body, np.uint8, SKETCH_BYTES * f.digests, 8 * f.digests) for f, body in self._committed]
+        return np.concatenate(parts).reshape(-1, SKETCH_BYTES)
+
+    @property
+    def fingerprints(self) -> Fingerprints:
+        return Fingerprints(self.digests, self.sketches)
+
+    @cached_property
+    def continued(self) -> NDArray[np.uint64]:
+        return _digests(self._continued)
+
+    @cached_property
+    def continued_steps(self) -> NDArray[np.int64]:
+        return _steps(self._continued)
+
+
+def _digests(frames: Sequence[tuple[Frame, bytes]]) -> NDArray[np.uint64]:
+    parts = [np.frombuffer(body, "<u8", frame.digests) for frame, body in frames]
+    return np.concatenate(parts) if parts else np.empty(0, np.uint64)
+
+
+def _steps(frames: Sequence[tuple[Frame, bytes]]) -> NDArray[np.int64]:
+    parts = [decode_steps(frame, body[frame.table_offset :]) for frame, body in frames]
+    return np.concatenate(parts) if parts else np.empty(0, np.int64)
 
 
 def damaged(label: str, cause: object) -> Damage:
@@ -129,14 +169,19 @@ def check_history(extents: Sequence[Extent], end: Position) -> None:
 
 def blocks(frames: Iterable[tuple[Frame, bytes]]) -> Iterator[Block]:
     group: list[tuple[Frame, bytes]] = []
-    size = 0
+    size, flags = 0, None
     for frame, body in frames:
         if not body:
             continue
-        if group and (size >= _BLOCK_DIGESTS or frame.pass_index != group[0][0].pass_index):
+        # Continued digests fit into a block of any kind, so they seldom make one that has no digests.
+        other_kind = frame.commits and flags not in (None, frame.flags)
+        full = size >= (_BLOCK_DIGESTS if frame.commits else 2 * _BLOCK_DIGESTS)
+        if group and (full or other_kind or frame.pass_index != group[0][0].pass_index):
             yield Block(group)
-            group, size = [], 0
+            group, size, flags = [], 0, None
         group.append((frame, body))
         size += frame.digests
+        if frame.commits:
+            flags = frame.flags
     if group:
         yield Block(group)

@@ -3,7 +3,8 @@
 import errno
 import os
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -52,15 +53,22 @@ class Writer(ABC):
     def extents(self) -> list[Extent]:
         return [*self._history, memory_extent("The log's buffer", self._stored, self._waiting)]
 
-    def flush(self, *, sync: bool) -> None:
-        """Without `sync`, writes only what it takes to keep the buffer small."""
+    def drain(self) -> None:
+        """Writes only what it takes to keep the buffer small."""
+        with self._writing():
+            self._drain()
+
+    def sync(self) -> None:
+        with self._writing():
+            if not self.is_synced:
+                self._sync()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
         if self.inherited:
             raise LogError("This log belongs to the process that opened it. Use `Log.resume` after a fork.")
         try:
-            if not sync:
-                self._drain()
-            elif not self.is_synced:
-                self._sync()
+            yield
         except OSError as error:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             remedy = "The disk is full: free some space" if full else "Mend that"
@@ -117,6 +125,12 @@ class FileWriter(Writer):
     def extents(self) -> list[Extent]:
         *history, waiting = super().extents()
         return [*history, self._own.extent(self._stored), waiting]
+
+    def flush(self) -> None:
+        """Hands every frame to the OS, which keeps them if this process is killed."""
+        if self._waiting:
+            with self._writing():
+                self._write()
 
     def _drain(self) -> None:
         if self._end.offset - self._stored >= _WRITE_BYTES:

@@ -126,6 +126,8 @@ def _passes(history: Iterable[Block], progress: Progress) -> list[PassInfo]:
     passes: dict[int, PassInfo] = {}
     for block in history:
         index, count, steps = block.pass_index, len(block.digests), block.steps
+        if not count:
+            continue
         before = passes.get(index) or PassInfo(index, 0, int(steps[0]), 0)
         passes[index] = PassInfo(index, before.digests + count, before.first_step, int(steps[-1]))
         progress(count)
