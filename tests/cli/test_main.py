@@ -2,12 +2,14 @@ import fcntl
 import json
 import os
 import pty
+import re
 import signal
 import struct
 import subprocess
 import sys
 import termios
 import zipfile
+from importlib.metadata import version
 
 import pytest
 
@@ -86,14 +88,14 @@ def test_scan_counts_what_a_run_has_trained_on(run):
 
 
 def test_copy_says_what_it_wrote(run):
-    assert run("copy", "data", "o.parquet", "--key", "text", "--exclude", "test.txt").splitlines() == [
+    assert run("copy", "data", "-o", "o.parquet", "--key", "text", "--exclude", "test.txt").splitlines() == [
         "records     6",
         "written     2  to o.parquet",
         "duplicates  1  listed in o.parquet.dedup-refs.parquet",
         "excluded    3",
     ]
     assert list(FileSource("o.parquet")) == [ROWS[1], ROWS[3]]
-    assert json.loads(run("copy", "data", "o.parquet", "--overwrite", "--json"))["unique"] == 6
+    assert json.loads(run("copy", "data", "-o", "o.parquet", "--overwrite", "--json"))["unique"] == 6
 
 
 @pytest.mark.parametrize("flags", ["", "--columns id,q", "--schema id=int64"])
@@ -102,7 +104,7 @@ def test_options_that_describe_the_input_hide_no_excluded_record(run, tmp_path, 
     write(tmp_path / "held/a.txt", [{"text": "é"}])
     (tmp_path / "held/b.jsonl").write_bytes('{"q": "è"}\n'.encode())
     (tmp_path / "held/c.csv").write_bytes("Title\nq\nê\n".encode("cp1252"))
-    run(*f"copy in.csv o.jsonl --key q --skip-lines 1 --encoding cp1252 --exclude held {flags}".split())
+    run(*f"copy in.csv -o o.jsonl --key q --skip-lines 1 --encoding cp1252 --exclude held {flags}".split())
     assert [row["q"] for row in FileSource("o.jsonl")] == ["b"]
 
 
@@ -116,7 +118,7 @@ def test_a_damaged_member_of_an_archive_is_a_one_line_error(run, tmp_path):
 def test_every_reading_option_has_a_flag(run, tmp_path):
     (tmp_path / "export").write_bytes('Title\n01\t"é\tx\n1\t"é\ty\n'.encode("cp1252"))
     flags = r"--format csv --delimiter \t --encoding cp1252 --skip-lines 1 --no-quoting --names n,t,u --columns n,t"
-    run("copy", "export", "o.jsonl", *flags.split(), "--schema", "n=int64")
+    run("copy", "export", "-o", "o.jsonl", *flags.split(), "--schema", "n=int64")
     assert list(FileSource("o.jsonl")) == [{"n": 1, "t": '"é'}]
 
 
@@ -131,15 +133,16 @@ def test_every_reading_option_has_a_flag(run, tmp_path):
         ("scan data --plot a.txt", "must end in .png"),
         ("scan data --plot nowhere/a.png", "does not exist"),
         ("scan data --threads 0", "--threads must be at least 1"),
+        ("scan data --schema id=int64 --schema id=string", "two types"),
         ("scan data --names=", "--names must name a column"),
         ("scan data --encoding undefined", "There is no encoding 'undefined'"),
         ("scan data --encoding utf-16", "Change --encoding."),
         ("scan zip://*::test.txt", "cannot be listed: File is not a zip file"),
         ("scan tar://*::test.txt", "cannot be listed"),
-        ("copy data o.jsonl.bz2", "must end in .parquet"),
-        ("copy data o.csv", "must end in .parquet"),
-        ("copy data/a.csv data/b.jsonl", "pass --overwrite."),
-        ("copy data data/b.jsonl --overwrite", "one of the inputs"),
+        ("copy data -o o.jsonl.bz2", "must end in .parquet"),
+        ("copy data -o o.csv", "must end in .parquet"),
+        ("copy data/a.csv -o data/b.jsonl", "pass --overwrite."),
+        ("copy data -o data/b.jsonl --overwrite", "one of the inputs"),
     ],
 )
 def test_an_error_is_one_line_that_names_flags(run, arguments, message):
@@ -149,8 +152,49 @@ def test_an_error_is_one_line_that_names_flags(run, arguments, message):
 
 def test_wrong_usage_is_one_line_too(capsys):
     with pytest.raises(SystemExit, match="2"):
-        main(["copy", "data"])
-    assert capsys.readouterr().err == "torch-dedup copy: the following arguments are required: OUT (see --help)\n"
+        main(["copy"])
+    assert capsys.readouterr().err == "torch-dedup copy: the following arguments are required: PATH (see --help)\n"
+
+
+def test_a_forgotten_output_destroys_nothing(run, tmp_path):
+    assert "Name the output with -o" in run("copy", "data/a.csv", "data/b.jsonl", "--overwrite", status=2)
+    assert list(FileSource("data")) == ROWS
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "copy data -o a.jsonl -o b.jsonl",
+        "scan data --top 10 --top 2",
+        "scan data --format csv --format jsonl",
+        "scan data --quoting --no-quoting",
+        "log find run --text a --limit 1 --limit 2",
+        "files scan data --catalog a --catalog b",
+    ],
+)
+def test_an_option_that_takes_one_value_refuses_a_second(capsys, arguments):
+    with pytest.raises(SystemExit, match="2"):
+        main(arguments.split())
+    assert re.search("is given twice|not allowed with", capsys.readouterr().err)
+
+
+def test_repeated_columns_add_up(run):
+    run("copy", "data", "-o", "o.jsonl", "--columns", "id", "--columns", "text")
+    assert list(FileSource("o.jsonl")) == ROWS
+
+
+@pytest.mark.parametrize("key", [[], ["--key", "text"]])
+def test_normalize_ignores_case_and_spaces_but_changes_no_record(run, tmp_path, key):
+    write(tmp_path / "in.jsonl", [{"text": text} for text in ("Big  cat", " big CAT", "A", "dog")])
+    assert "3  by" in run("scan", "in.jsonl", "--normalize", *key)
+    run("copy", "in.jsonl", "-o", "o.jsonl", "--normalize", "--exclude", "test.txt", *key)
+    assert list(FileSource("o.jsonl")) == [{"text": "Big  cat"}, {"text": "dog"}]
+
+
+def test_the_version_is_the_installed_one(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"torch-dedup {version('torch-dedup')}\n"
 
 
 def test_help_loads_nothing_heavy_and_scan_loads_no_torch():

@@ -78,7 +78,7 @@ def test_first_copies_are_written_in_order_and_each_duplicate_points_to_its_own(
 def test_a_killed_copy_resumes_and_ends_with_the_same_bytes(data, tmp_path, name):
     whole = copy(data, tmp_path / "whole" / name, "text", threads=1)
     for segments in 2, 5:
-        command = [sys.executable, "-c", KILLED, str(segments), "copy", data, tmp_path / name, "--key", "text"]
+        command = [sys.executable, "-c", KILLED, str(segments), "copy", data, "-o", tmp_path / name, "--key", "text"]
         assert subprocess.run(command, cwd=Path(__file__).parents[2]).returncode == -signal.SIGKILL
         assert not (tmp_path / name).exists()
     report = copy(data, tmp_path / name, "text", threads=3)

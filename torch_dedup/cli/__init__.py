@@ -1,13 +1,12 @@
 """The `torch-dedup` command."""
 
-import argparse
 import io
 import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
-from typing import NoReturn
 
+from torch_dedup.cli.parser import Parser, ShowVersion
 from torch_dedup.errors import DedupError
 from torch_dedup.printing import printable
 
@@ -15,13 +14,9 @@ from torch_dedup.printing import printable
 _COMMANDS = "scan", "copy", "log", "files"
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: {printable(message)} (see --help)\n")
-
-
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _Parser(prog="torch-dedup", description="Find duplicates, and ask what a checkpoint was trained on.")
+    parser = Parser(prog="torch-dedup", description="Find duplicates, and ask what a checkpoint was trained on.")
+    parser.add_argument("--version", action=ShowVersion, nargs=0, help="show the version and exit")
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
     argv = sys.argv[1:] if argv is None else argv
     for command in argv[:1] if argv and argv[0] in _COMMANDS else _COMMANDS:

@@ -4,6 +4,7 @@ import argparse
 import sys
 
 from torch_dedup.cli import inputs
+from torch_dedup.errors import SetupError
 from torch_dedup.printing import printable
 
 
@@ -13,11 +14,11 @@ def register(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]")
         help="write each distinct record once, to Parquet or JSONL",
         description="Write the first copy of each record to OUT, in order, and list each duplicate with the "
         "copy that was kept in OUT.dedup-refs.parquet. After a kill, the same command resumes.",
-        usage="%(prog)s PATH... OUT [--key COLUMN]... [--exclude PATH]... [options]",
-        epilog="example: torch-dedup copy 'raw/*.jsonl.gz' clean.parquet --key text",
+        usage="%(prog)s PATH... -o OUT [--key COLUMN]... [--exclude PATH]... [options]",
+        epilog="example: torch-dedup copy 'raw/*.jsonl.gz' -o clean.parquet --key text",
     )
     inputs.add_paths(parser)
-    parser.add_argument("output", metavar="OUT", help="a .parquet, .jsonl, .jsonl.gz or .jsonl.zst file")
+    parser.add_argument("-o", "--output", metavar="OUT", help="a .parquet, .jsonl, .jsonl.gz or .jsonl.zst file")
     inputs.add_options(parser, exclude="leave out the records that are in it")
     parser.add_argument("--overwrite", action="store_true", help="replace OUT; an input is never replaced")
     parser.set_defaults(run=_run)
@@ -25,7 +26,9 @@ def register(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]")
 
 @inputs.naming_flags()
 def _run(arguments: argparse.Namespace) -> int:
-    source, exclude = inputs.open_inputs(arguments)
+    if not arguments.output:
+        raise SetupError("Name the output with -o, as in: torch-dedup copy data/ -o clean.parquet")
+    source, key, exclude = inputs.open_inputs(arguments)
     import json
     from dataclasses import asdict
 
@@ -36,7 +39,7 @@ def _run(arguments: argparse.Namespace) -> int:
         "threads": arguments.threads,
         "progress": sys.stderr.isatty(),
     }
-    report = copy(source, arguments.output, arguments.key, exclude=exclude, **options)
+    report = copy(source, arguments.output, key, exclude=exclude, **options)
     if arguments.json:
         print(json.dumps(asdict(report)))
         return 0

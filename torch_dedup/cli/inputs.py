@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from torch_dedup.errors import DedupError
 
 if TYPE_CHECKING:
+    from torch_dedup.hashing import Key
     from torch_dedup.sources.file_source import FileSource
 
 # How to say on the command line what an error says in Python; the longer first.
@@ -40,6 +41,8 @@ def add_paths(parser: argparse.ArgumentParser) -> None:
 def add_options(parser: argparse.ArgumentParser, *, exclude: str) -> None:
     about = "a column that makes records equal; repeat it for several (default: the whole record)"
     parser.add_argument("--key", action="append", metavar="COLUMN", help=about)
+    about = "compare text regardless of letter case, white space and Unicode form"
+    parser.add_argument("--normalize", action="store_true", help=about)
     about = f"data, a log or a checkpoint: {exclude}; may be repeated"
     parser.add_argument("--exclude", action="append", metavar="PATH", help=about)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
@@ -48,9 +51,10 @@ def add_options(parser: argparse.ArgumentParser, *, exclude: str) -> None:
 
 
 def add_reading_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("reading files").add_argument
+    group = parser.add_argument_group("reading files")
+    add = group.add_argument
     add("--format", metavar="NAME", help="parquet, arrow, jsonl, csv, tsv or text (default: by each name)")
-    add("--columns", type=_names, metavar="A,B", help="read only these")
+    add("--columns", action="extend", type=_names, metavar="A,B", help="read only these; may be repeated")
     about = "a column's Arrow type, as in id=int64; may be repeated"
     add("--schema", action="append", type=_typed, metavar="NAME=TYPE", help=about)
     add("--encoding", default="utf-8", metavar="NAME", help="of CSV, JSONL and text (default: utf-8)")
@@ -58,24 +62,29 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
     add("--delimiter", metavar="CHAR", help=r"of CSV cells; \t is a tab (default: found from the first rows)")
     add("--no-header", action="store_true", help="the first CSV row is data; columns are column_0, ...")
     add("--names", type=_names, metavar="A,B", help="the same, with these names for the columns")
-    add("--quoting", action=argparse.BooleanOptionalAction, help='whether " quotes CSV cells')
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--quoting", action="store_const", const=True, help='" quotes CSV cells')
+    add("--no-quoting", action="store_const", const=False, dest="quoting", help='" is plain text')
 
 
-def open_inputs(arguments: argparse.Namespace) -> tuple["FileSource", list[Any] | None]:
-    """The files to read, and what to exclude."""
+def open_inputs(arguments: argparse.Namespace) -> tuple["FileSource", "Key", list[Any] | None]:
+    """The files to read, the key, and what to exclude."""
     if "numpy" not in sys.modules:  # Otherwise this process is someone else's, and it is too late.
         _tune_process()
+    from torch_dedup.hashing import normalized_text
     from torch_dedup.offline.inputs import Several
 
     source = open_files(arguments.paths, arguments)
     excluded = [each for path in arguments.exclude or () for each in _open_excluded(path, arguments, source)]
-    return source, Several(excluded) or None
+    return source, normalized_text(arguments.key) if arguments.normalize else arguments.key, Several(excluded) or None
 
 
 def open_files(paths: list[str], arguments: argparse.Namespace) -> "FileSource":
     from torch_dedup.sources.file_source import FileSource
 
     schema = arguments.schema and dict(arguments.schema)
+    if schema and len(schema) < len(set(arguments.schema)):
+        raise DedupError("--schema gives one column two types. Leave one out.")
     return FileSource(paths, format=arguments.format, columns=arguments.columns, schema=schema, **_layout(arguments))
 
 

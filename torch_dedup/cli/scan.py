@@ -34,7 +34,7 @@ def register(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]")
 
 @inputs.naming_flags()
 def _run(arguments: argparse.Namespace) -> int:
-    source, exclude = inputs.open_inputs(arguments)
+    source, key, exclude = inputs.open_inputs(arguments)
     import json
 
     from torch_dedup.offline.plotting import check_plot, plot
@@ -43,27 +43,28 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.plot:
         check_plot(arguments.plot)
     options = {"top": arguments.top, "threads": arguments.threads, "progress": sys.stderr.isatty()}
-    report = scan(source, arguments.key, exclude=exclude, **options)
+    report = scan(source, key, exclude=exclude, **options)
     if arguments.json:
         print(json.dumps(report.to_dict()))
     else:
-        for line in _describe(report, arguments.key):
+        for line in _describe(report, arguments):
             print(printable(line))
     if arguments.plot:
         plot(report, arguments.plot)
     return 0
 
 
-def _describe(report: "ScanReport", key: list[str] | None) -> Iterator[str]:
+def _describe(report: "ScanReport", arguments: argparse.Namespace) -> Iterator[str]:
     import shlex
 
     def share(count: int) -> str:
         rate = count / max(1, report.records)
         return "<0.1%" if 0 < rate < 0.0005 else ">99.9%" if 0.9995 <= rate < 1 else f"{rate:.1%}"
 
+    key = " and ".join(arguments.key or ["the whole record"]) + ", normalized" * arguments.normalize
     totals = [
         ("records", report.records, ""),
-        ("distinct", report.unique, f"by {' and '.join(key) if key else 'the whole record'}"),
+        ("distinct", report.unique, f"by {key}"),
         ("duplicates", report.duplicates, share(report.duplicates)),
         ("null keys", report.null_keys, ""),
         ("empty keys", report.empty_keys, ""),
