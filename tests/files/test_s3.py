@@ -18,7 +18,7 @@ from tests.files.helpers import (
     noise,
     references,
 )
-from torch_dedup.errors import SetupError, SourceError
+from torch_dedup.errors import DedupError, SetupError, SourceError
 from torch_dedup.files import migrate, restore, scan, signature, verify
 from torch_dedup.files.signatures import ALGORITHMS
 from torch_dedup.files.stores import s3
@@ -57,8 +57,8 @@ def test_a_file_and_its_upload_have_one_signature_which_s3_stores(place, wire, a
 def test_only_checksums_of_the_whole_object_count_as_signatures():
     value, tag = base64.b64encode(b"\1\2\3\4").decode(), "a" * 32
 
-    def kinds(bucket="b", **head):
-        return sorted(s3.stored_signatures({"ETag": f'"{tag}"'} | head, bucket))
+    def kinds(**head):
+        return sorted(s3.stored_signatures({"ETag": f'"{tag}"'} | head))
 
     assert kinds(ChecksumCRC32=value) == ["crc32", "md5"]
     assert kinds(ChecksumCRC32=value, ETag=f'"{tag}-2"', ChecksumType="FULL_OBJECT") == ["crc32"]
@@ -67,7 +67,6 @@ def test_only_checksums_of_the_whole_object_count_as_signatures():
     assert kinds(ChecksumSHA256=f"{value}-2", ETag=f'"{tag}-2"', ChecksumType="COMPOSITE") == []
     assert kinds(ServerSideEncryption="AES256") == ["md5"]
     assert kinds(ServerSideEncryption="aws:kms") == kinds(SSECustomerAlgorithm="AES256") == []
-    assert kinds("b--use1-az4--x-s3") == []
 
 
 @pytest.mark.parametrize("trust", [False, True])
@@ -359,6 +358,25 @@ def test_a_web_server_is_not_taken_for_an_empty_bucket_or_a_table(place, wire):
     ):
         with pytest.raises(SetupError, match="does not answer as"):
             job()
+
+
+def test_a_source_of_one_part_is_copied_without_a_range(place, wire, small_parts):
+    source, destination = place("s3"), place("s3")
+    source.put_in_parts("small", noise(500), 1000)
+    ranged = "HTTP_X_AMZ_COPY_SOURCE_RANGE"
+    wire.interfere = lambda request, _: refusal(400, "InvalidRequest") if ranged in request.environ else None
+    assert not migrate(source.url, destination.url).skipped
+    assert destination.head("small")["ETag"] == source.head("small")["ETag"]
+
+
+@pytest.mark.parametrize(("bucket", "cause"), [("b--use1-az4--x-s3", "directory bucket"), ("paid", "requester-pays")])
+def test_directory_and_requester_pays_buckets_are_refused(place, wire, bucket, cause):
+    local, url = place().put({"a": b"x"}).url, f"s3://{bucket}/data"
+    wire.interfere = lambda *_: refusal(403, "AccessDenied")
+    for job in (scan, signature, verify, lambda to: migrate(local, to), lambda source: migrate(source, local)):
+        with pytest.raises(DedupError, match=cause):
+            job(url)
+    assert bool(wire.requests) == (bucket == "paid")
 
 
 def test_a_prefix_or_key_that_is_not_utf8_is_refused(place):

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from threading import Event
 from typing import Any, TypeVar
 
-from torch_dedup.errors import DedupError
+from torch_dedup.errors import DedupError, SetupError
 from torch_dedup.files import aws
 from torch_dedup.files.entry import Changed, Entry, FileError, encode
 from torch_dedup.files.locations import inside
@@ -31,6 +31,8 @@ _HEADERS = (
     "ContentType",
     "Metadata",
 )
+_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")  # How their names end, and those of their access points.
+_DENIED = ("AccessDenied", "403")
 # No other object would fare better.
 _FATAL = ("NoSuchBucket", "InvalidAccessKeyId", "SignatureDoesNotMatch", "ExpiredToken", "InvalidToken")
 
@@ -41,7 +43,9 @@ class Refused(FileError):
         if self.code in ("InvalidObjectState", "ObjectNotInActiveTierError"):
             super().__init__("is archived; restore it on S3, then run again")
         else:
-            super().__init__(f"S3 answered {self.code}: {error.response.get('Error', {}).get('Message')}")
+            # S3 gives no other sign that a bucket wants to be paid, and we agree to no charges on a user's behalf.
+            hint = " (as it does for a requester-pays bucket, which is not supported)" * (self.code in _DENIED)
+            super().__init__(f"S3 answered {self.code}: {error.response.get('Error', {}).get('Message')}{hint}")
 
 
 def _address(location: str) -> dict[str, str]:
@@ -58,7 +62,7 @@ def etag(entry: Entry) -> str:
     return entry.version.partition(":")[2]
 
 
-def stored_signatures(head: dict[str, Any], bucket: str) -> dict[str, str]:
+def stored_signatures(head: dict[str, Any]) -> dict[str, str]:
     """The checksums that cover the whole content. Composite ones depend on the part size."""
     tag = head["ETag"].strip('"')
     whole = head.get("ChecksumType", "COMPOSITE" if "-" in tag else "FULL_OBJECT") == "FULL_OBJECT"
@@ -70,7 +74,7 @@ def stored_signatures(head: dict[str, Any], bucket: str) -> dict[str, str]:
         and (algorithm == "crc64nvme" or (whole and ("-" not in tag or algorithm.startswith("crc"))))
     }
     keyed = head.get("ServerSideEncryption", "AES256") != "AES256" or "SSECustomerAlgorithm" in head
-    if re.fullmatch("[0-9a-f]{32}", tag) and not keyed and not bucket.endswith("--x-s3"):
+    if re.fullmatch("[0-9a-f]{32}", tag) and not keyed:
         found.setdefault("md5", tag)
     return found
 
@@ -98,6 +102,11 @@ class S3Store(Store):
         self._client = aws.client("s3")
 
     def _call(self, operation: str, **parameters: Any) -> Any:
+        if parameters["Bucket"].endswith(_DIRECTORY_BUCKETS):
+            raise SetupError(
+                f"s3://{parameters['Bucket']} is a directory bucket (S3 Express One Zone), whose listings and "
+                "ETags follow other rules. Use a general purpose bucket."
+            )
         try:
             return aws.call(self._client, operation, parameters)
         except aws.ClientError as error:
@@ -135,14 +144,13 @@ class S3Store(Store):
             page = self._page(bucket, Prefix=prefix, ContinuationToken=page["NextContinuationToken"])
 
     def stat(self, location: str) -> Entry | None:
-        address = _address(location)
         try:
-            head = self._call("head_object", **address, ChecksumMode="ENABLED")
+            head = self._call("head_object", **_address(location), ChecksumMode="ENABLED")
         except Refused as error:
             if error.code in ("404", "NoSuchKey"):
                 return None
             raise
-        return Entry(location, head["ContentLength"], _version(head), stored_signatures(head, address["Bucket"]))
+        return Entry(location, head["ContentLength"], _version(head), stored_signatures(head))
 
     def read(self, entry: Entry, limit: int | None = None) -> Iterator[bytes]:
         done, end, failures = 0, min(entry.size, limit or entry.size), 0
@@ -238,7 +246,9 @@ class S3Store(Store):
             return self._call("copy_object", **address, **source, **asked, IfNoneMatch="*")
 
         def send(span: tuple[int, int], part: dict[str, Any]) -> dict[str, Any]:
-            answer = self._call("upload_part_copy", **part, **source, CopySourceRange="bytes={}-{}".format(*span))
+            # S3 refuses a range for a source of 5 MB or less.
+            ranged = {} if span == (0, entry.size - 1) else {"CopySourceRange": "bytes={}-{}".format(*span)}
+            answer = self._call("upload_part_copy", **part, **source, **ranged)
             return {k: v for k, v in answer["CopyPartResult"].items() if v and k != "LastModified"}
 
         def in_parts() -> Any:
