@@ -2,9 +2,11 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pyarrow as pa
+import pytest
 
-from torch_dedup.hashing import digest, digest_batch, native
+from torch_dedup.hashing import digest, digest_batch, digest_records, native, record_kernels, records
 
 
 def run(script, *arguments):
@@ -46,3 +48,31 @@ def test_an_xxhash_wheel_that_exports_nothing_gives_the_same_digests(monkeypatch
     monkeypatch.setattr(native, "XXH3", native.function_address(native.xxh3_through_python))
     for values in (["", "a" * 1000, None], [None], [1, 2]):
         assert digest_batch(pa.array(values)).tolist() == list(map(digest, values))
+
+
+@pytest.fixture
+def unchecked(monkeypatch):
+    monkeypatch.setattr(records, "_kernels_pay", lambda: True)
+    records._kernel_agrees.cache_clear()
+    yield
+    records._kernel_agrees.cache_clear()
+
+
+def test_the_kernels_pass_their_self_test(unchecked):
+    assert records._kernel_agrees(True)
+    assert records._kernel_agrees(False)
+
+
+@pytest.mark.parametrize("fault", ["another layout", "a missing function", "a wrong answer"])
+def test_kernels_that_fail_their_self_test_are_not_used(unchecked, monkeypatch, fault):
+    if fault == "another layout":
+        monkeypatch.setattr(record_kernels, "_TYPE_OFFSET", 0)
+    elif fault == "a missing function":
+        monkeypatch.setattr(record_kernels, "_FUNCTIONS", ("PyList_Gone",))
+    else:
+        constant = type(native.xxh3_through_python)(lambda *_: 7)
+        monkeypatch.setattr(native, "XXH3", native.function_address(constant))
+    monkeypatch.setattr(record_kernels, "_API", np.array(record_kernels._addresses(), "i8"))
+    for rows in ([str(number) for number in range(50)], [{"id": number} for number in range(50)]):
+        with pytest.warns(UserWarning, match="self-test"):
+            assert digest_records(rows).tolist() == list(map(digest, rows))

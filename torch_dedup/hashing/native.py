@@ -4,6 +4,7 @@ Functions' addresses change from run to run, so they reach a kernel as arguments
 """
 
 import ctypes
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -143,10 +144,15 @@ xxh3_through_python = ctypes.CFUNCTYPE(ctypes.c_uint64, ctypes.c_void_p, ctypes.
 
 
 def _find_xxh3() -> int:
-    library = ctypes.CDLL(xxhash._xxhash.__file__)  # type: ignore[attr-defined]
+    """The C function is not part of xxhash's interface, so it is used only if it gives the same hashes."""
+    sample = bytes(range(256)) * 5
     for name in ("XXH3_64bits_withSeed_dispatch", "XXH3_64bits_withSeed"):
-        if hasattr(library, name):
-            return function_address(getattr(library, name))
+        with suppress(AttributeError, OSError):
+            function = type(xxh3_through_python)((name, ctypes.CDLL(xxhash._xxhash.__file__)))  # type: ignore[attr-defined]
+            if all(
+                function(sample, size, size) == xxhash.xxh3_64_intdigest(sample[:size], size) for size in (0, 9, 1280)
+            ):
+                return function_address(function)
     return function_address(xxh3_through_python)
 
 

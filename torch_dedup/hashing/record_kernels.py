@@ -6,6 +6,8 @@ string itself: to any other, CPython would attach a copy for good.
 """
 
 import ctypes
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -70,16 +72,38 @@ _BLOCK = 32
 _ALONE: Any = np.int64(-1)
 _ONE: Any = np.int64(1)
 
+# A value of each kind that the kernels encode by themselves.
+_TEXTS = ["", "plain", "é日本😀", "x" * 300, b"", b"\0\xff"]
+_NUMBERS = [0, -1, 2**40, 1.5, -0.0, float("nan"), True, False, None, [1, 255], (256, -3), [2**40], [0.5, 2.0]]
+_VALUES = [*_TEXTS, *_NUMBERS, [], ["a", None, 1], {"b": 1, "é": {"c": (b"d", "e")}, "a": None}]
+
 
 def _addresses() -> list[int]:
-    c_function = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)
-    is_ascii = c_function(("PyCFunction_GetFunction", ctypes.pythonapi))("".isascii)
-    functions = [function_address(getattr(ctypes.pythonapi, name)) for name in _FUNCTIONS]
+    """Empty in a Python that lacks one of the functions, or whose objects keep their type elsewhere."""
     objects = (str, bytes, int, float, list, tuple, dict, None, True, False)
-    return [*functions, is_ascii, native.XXH3, *map(id, objects)]
+    with suppress(AttributeError):
+        c_function = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object)
+        is_ascii = c_function(("PyCFunction_GetFunction", ctypes.pythonapi))("".isascii)
+        functions = [function_address(getattr(ctypes.pythonapi, name)) for name in _FUNCTIONS]
+        if all(ctypes.c_void_p.from_address(id(each) + _TYPE_OFFSET).value == id(type(each)) for each in _VALUES):
+            return [*functions, is_ascii, native.XXH3, *map(id, objects)]
+    return []
 
 
 _API = np.array(_addresses(), np.int64)
+
+
+def agrees(plain: Callable[[Any, tuple[Field, ...] | None], int], text: bool) -> bool:
+    """Whether one of the two kernels gives the digests of `plain` in this Python."""
+    values: list[Any] = _TEXTS if text else _VALUES
+    trials: list[tuple[list[Any], tuple[Field, ...] | None]] = [
+        (values, None),
+        ([{"id": 1, "value": value} for value in values], ("value",) if text else ("value", "id")),
+        ([kind((1, value)) for value in values for kind in (list, tuple)], (-1,)),
+    ]
+    return len(_API) > 0 and all(
+        hash_rows(rows, fields, text)[0].tolist() == [plain(row, fields) for row in rows] for rows, fields in trials
+    )
 
 
 def hash_rows(rows: list[Any], fields: tuple[Field, ...] | None, text: bool) -> tuple[NDArray[np.uint64], list[int]]:

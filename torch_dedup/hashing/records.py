@@ -1,7 +1,9 @@
 """Digests of Python records."""
 
+import functools
 import sys
 import time
+import warnings
 from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from typing import Any
@@ -56,6 +58,20 @@ def _kernels_pay() -> bool:
     return _interpreted_seconds > patience and getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
+@functools.cache
+def _kernel_agrees(text: bool) -> bool:
+    """The kernels read Python's objects in memory, which another release of Python or Numba could upset."""
+    from torch_dedup.hashing.record_kernels import agrees
+
+    if not (agreed := agrees(_digest, text)):
+        warnings.warn(
+            "torch_dedup's compiled hashing fails its self-test with this Python and Numba, so records are hashed "
+            "in plain Python. The digests are the same, but take several times as long.",
+            stacklevel=2,
+        )
+    return agreed
+
+
 def _digest(record: Any, fields: tuple[Field, ...] | None) -> int:
     if fields is not None:
         if len(fields) > 1:
@@ -100,14 +116,15 @@ def _compiled(rows: list[Any], fields: tuple[Field, ...] | None) -> NDArray[np.u
 
         parts = [(block, hash_array_records(block, fields)) for block in _blocks(rows, _ARRAY_BLOCK_ROWS)]
         return np.concatenate([_interpreted(block, fields) if part is None else part for block, part in parts])
-    if not kinds <= _PLAIN:
+    text = len(values) == 1 and type(values[0]) in (str, bytes)
+    if not kinds <= _PLAIN or not _kernel_agrees(text):
         return _interpreted(rows, fields)
 
     from torch_dedup.hashing.record_kernels import hash_rows
 
     if fields and type(first) not in _PLAIN:
         rows = [{field: pick(row, field) for field in fields} for row in rows]
-    digests, left = hash_rows(rows, fields, text=len(values) == 1 and type(values[0]) in (str, bytes))
+    digests, left = hash_rows(rows, fields, text)
     if left:
         digests[left] = _interpreted([rows[row] for row in left], fields)
     return digests
