@@ -268,3 +268,19 @@ def test_a_forked_child_neither_writes_nor_keeps_a_killed_run_alive(tmp_path):
         process.stdin.close()
         process.stdout.read()
     assert [entries(log) for log in open_history(tmp_path)] == [[(0, 0, 1)]]
+
+
+@pytest.mark.parametrize("obstacle", ["a file", "a broken link", "no permission"])
+def test_a_folder_that_cannot_be_written_is_refused_at_the_start(tmp_path, obstacle):
+    run = tmp_path / "run"
+    if obstacle == "a file":
+        run.touch()
+    elif obstacle == "a broken link":
+        run.symlink_to("unmounted")
+    else:
+        run.mkdir(0o555)
+        if os.access(run, os.W_OK):
+            pytest.skip("root may write anywhere")
+    with pytest.raises(LogError, match=f"Cannot write a log in {run}/dedup.*wal_dir"):
+        Log(run / "dedup", KEY)
+    assert list(tmp_path.rglob("*")) == [run]

@@ -1,12 +1,18 @@
 import io
+import random
+import threading
 import uuid
+from types import SimpleNamespace
 
 import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
 
 from tests.wal.helpers import KEY, entries, resume, state, write
+from torch_dedup import outages
 from torch_dedup.errors import LogError
 from torch_dedup.log import log as log_module
+from torch_dedup.log import writers
 from torch_dedup.log.storage import Folder
 from torch_dedup.wal import Log, info, is_history, open_history, prune, verify
 
@@ -50,7 +56,7 @@ def test_each_snapshot_seals_one_object_and_any_of_them_resumes(s3, run, tmp_pat
 def test_a_missing_or_short_object_is_named(s3, run):
     log = Log(run, KEY)
     for step in range(2):
-        write(log, [step])
+        write(log, [step], size=1 if step else 100)
         snapshot = log.snapshot(False)
     first = s3.find(run)[0]
     s3.pipe_file(first, s3.cat_file(first)[:-1])
@@ -64,7 +70,11 @@ def test_a_missing_or_short_object_is_named(s3, run):
 
 def test_a_refused_upload_loses_nothing_and_makes_no_bucket(s3):
     bucket = f"log-{uuid.uuid4()}"
+    with pytest.raises(LogError, match="Cannot write a log"):
+        Log(f"s3://{bucket}/dedup", KEY)
+    s3.mkdir(bucket)
     log = Log(f"s3://{bucket}/dedup", KEY)
+    s3.rmdir(bucket)  # Which must be empty.
     written = write(log, [0])
     with pytest.raises(LogError, match="Cannot write the log"):
         log.snapshot(False)
@@ -116,3 +126,102 @@ def test_a_run_that_has_only_resumed_keeps_its_old_history(s3, run, monkeypatch)
     assert len(prune(run).unneeded) == 1
     resume(snapshot, f"{run}/dedup")
     assert prune(run).unneeded == []
+
+
+@pytest.mark.parametrize("resumes", [False, True])
+@pytest.mark.parametrize("size", [lambda step: 3, lambda step: 300 - step], ids=["equal", "shrinking"])
+def test_a_resume_asks_little_of_the_store_however_many_checkpoints_were_saved(monkeypatch, resumes, size):
+    monkeypatch.setattr(log_module, "EMBED_BYTES", 0)
+    url = f"memory://{uuid.uuid4()}"
+    log, written = Log(url, KEY), []
+    for step in range(255):
+        written += write(log, [step], size=size(step))
+        snapshot = log.snapshot()
+        log = resume(snapshot, url) if resumes else log
+    asked, ask = [], Folder._ask
+    monkeypatch.setattr(Folder, "_ask", lambda self, *a, **k: asked.append(a[0]) or ask(self, *a, **k))
+    assert entries(resume(snapshot, url)) == written
+    assert "ls" not in asked
+    assert len(asked) <= 3 * 8 + 6
+    assert sum(Folder(url).list().values()) < 8 * len(log.snapshot(True)) + 1000 * 255
+    MemoryFileSystem().rm(url, recursive=True)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_verify_and_prune_follow_objects_that_repeat_others(monkeypatch, seed):
+    monkeypatch.setattr(writers, "_SEAL_BYTES", 2000)
+    rng, root, memory = random.Random(seed), f"memory://{uuid.uuid4()}", MemoryFileSystem()
+    log, written, saved, kept = Log(f"{root}/dedup", KEY), [], [], {}
+    for step in range(60):
+        written = written + write(log, [step], size=10)
+        saved.append((log.snapshot(False), written))
+        if step == 59 or rng.random() < 0.05:
+            upload(memory, f"{root}/{step}.ckpt", log)
+            kept[f"{root}/{step}.ckpt"] = written
+        if rng.random() < 0.15:
+            snapshot, written = rng.choice(saved[-3:])
+            log = resume(snapshot, f"{root}/dedup")
+    assert (verify(root).ok, verify(root).digests, sum(run.digests for run in info(root).runs)) == (True, 600, 600)
+    began = {run.name: (run.resumed, run.inherited_digests) for run in info(root).runs}
+    assert len(prune(root, delete=True, idle_days=0).unneeded) > 20
+    assert verify(root).ok
+    assert {path: entries(open_history(path)[0]) for path in kept} == kept
+    assert {run.name: (run.resumed, run.inherited_digests) for run in info(root).runs}.items() <= began.items()
+
+
+@pytest.fixture
+def outage(s3, monkeypatch):
+    """A second server for the same buckets. The clock moves only by pauses, and it is away until `ends`."""
+    from moto.server import DomainDispatcherApplication, create_backend_app
+    from werkzeug.serving import make_server
+    from werkzeug.wrappers import Response
+
+    moto, outage = DomainDispatcherApplication(create_backend_app), SimpleNamespace(now=0, ends=0, status=503)
+
+    def application(environ, start_response):
+        if outage.now >= outage.ends:
+            return moto(environ, start_response)
+        if outage.status is None:
+            environ["werkzeug.socket"].shutdown(2)
+        return Response("Away", outage.status)(environ, start_response)
+
+    def sleep(seconds):
+        outage.now += seconds
+
+    server = make_server("127.0.0.1", 0, application, threaded=True)
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    options = {"endpoint_url": f"http://127.0.0.1:{server.port}", "config_kwargs": {"retries": {"max_attempts": 0}}}
+    monkeypatch.setitem(fsspec.config.conf, "s3", options)
+    monkeypatch.setattr(type(s3), "retries", 1)
+    monkeypatch.setattr(outages, "time", SimpleNamespace(monotonic=lambda: outage.now, sleep=sleep))
+    yield outage
+    server.shutdown()
+
+
+@pytest.mark.parametrize("status", [503, 502, None], ids=["unavailable", "bad gateway", "hangs up"])
+def test_an_outage_of_the_store_is_waited_out(run, outage, status):
+    def meanwhile(action):
+        outage.status, outage.ends = status, outage.now + (30 if status else 2)
+        done = action()
+        assert outage.now >= outage.ends
+        return done
+
+    log = meanwhile(lambda: Log(run, KEY))
+    written = write(log, [0])
+    snapshot = meanwhile(lambda: log.snapshot(False))
+    assert meanwhile(lambda: entries(resume(snapshot))) == written
+    assert meanwhile(lambda: is_history(run))
+
+
+def test_a_long_outage_blames_the_store_and_a_refusal_is_not_waited_for(run, outage):
+    log = Log(run, KEY)
+    written = write(log, [0])
+    outage.status, outage.ends = 403, 1000
+    with pytest.raises(LogError, match="Cannot write a log"):
+        Log(run, KEY)
+    assert outage.now == 0
+    outage.status = 503
+    with pytest.raises(LogError, match="has not answered for 120 s"):
+        log.snapshot(False)
+    outage.ends = 0
+    assert entries(resume(log.snapshot(False))) == written

@@ -3,20 +3,41 @@
 import base64
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from fnmatch import fnmatch
+from typing import Any, BinaryIO, NamedTuple
 
 from xxhash import xxh3_64_hexdigest, xxh3_64_intdigest
 
 from torch_dedup.errors import LogError
-from torch_dedup.log.recovery import reaching
-from torch_dedup.log.storage import Folder
+from torch_dedup.log.storage import Folder, reaching
 
 STATE_VERSION = 2
 SUFFIXES = (".ckpt", ".pt", ".pth")
-SHARDED_META = "meta.pt"
+STATE_FILE = "torch_dedup.json"  # In the checkpoints of Hugging Face's Trainer and of Accelerate.
 LOG_FOLDER = "dedup"
+
+
+# The file in a checkpoint folder that holds the loaders' states, and the other parts, which hold none.
+_LAYOUTS = {
+    STATE_FILE: (
+        "optimizer.*",
+        "optimizer_[0-9]",
+        "pytorch_model*",
+        "random_states_*.pkl",
+        "rng_state*.pth",
+        "sampler*.bin",
+        "scaler.pt",
+        "scheduler.*",
+        "training_args.bin",
+    ),
+    "meta.pt": ("*.distcp",),  # Lightning's FSDP and ModelParallel
+    "mp_rank_00_model_states.pt": ("*_model_states.pt", "*-model_states.pt", "*_optim_states.pt"),  # DeepSpeed
+    "zero_pp_rank_0_mp_rank_00_model_states.pt": ("*_model_states.pt", "*_optim_states.pt"),  # Its stage 3
+}
+_DEEPSPEED_TAG = "checkpoint"  # Lightning has DeepSpeed write into a subfolder of this name.
+_TRAINER_STATE = "trainer_state.json"
 
 
 class SavedState(NamedTuple):
@@ -65,8 +86,27 @@ def log_folders_near(checkpoint: Folder) -> list[str]:
     return [folder.url for folder in folders]
 
 
+def is_checkpoint_folder(listing: Collection[str]) -> bool:
+    return any(name in listing for name in _LAYOUTS)
+
+
+def is_part(name: str, listing: Collection[str]) -> bool:
+    """Whether this entry of a checkpoint folder belongs to it. Other checkpoints may lie among them."""
+    state_file = next((each for each in _LAYOUTS if each in listing), None)
+    return state_file is not None and any(fnmatch(name, each) for each in (state_file, *_LAYOUTS[state_file]))
+
+
+def find_state_file(folder: Folder, listing: Collection[str]) -> Folder | None:
+    """The file that holds the loaders' states, if this is a checkpoint folder."""
+    if not is_checkpoint_folder(listing) and _DEEPSPEED_TAG in listing:
+        folder /= _DEEPSPEED_TAG
+        listing = folder.list()
+    # A Trainer's checkpoint without our state is still not data.
+    return next((folder / name for name in (*_LAYOUTS, _TRAINER_STATE) if name in listing), None)
+
+
 def read_states(checkpoint: Folder) -> list[SavedState]:
-    """Every loader's state in a checkpoint file, or in the folder of a sharded one."""
+    """Every loader's state in a checkpoint file or folder."""
     states = []
     seen = set()
     stack = [("", _load(checkpoint))]
@@ -116,11 +156,23 @@ class _Inert(list[Any]):
 
 
 def _load(checkpoint: Folder) -> Any:
+    with reaching(checkpoint.location):
+        file = find_state_file(checkpoint, checkpoint.list()) if checkpoint.is_folder() else checkpoint
+        if file is None:
+            raise LogError(f"{checkpoint.location} is a checkpoint that lacks a file, or is still being written.")
+        opened = file.parent.open(file.name)
+    if file.name not in (STATE_FILE, _TRAINER_STATE):
+        return _load_saved(file, opened)
+    try:
+        with opened:
+            return json.load(opened)
+    except (ValueError, RecursionError) as error:
+        raise LogError(f"{file.location} is damaged, or still being written. Use another checkpoint.") from error
+
+
+def _load_saved(file: Folder, opened: BinaryIO) -> Any:
     import torch
 
-    with reaching(checkpoint.location):
-        file = checkpoint / SHARDED_META if checkpoint.is_folder() else checkpoint
-        opened = file.parent.open(file.name)
     try:
         with opened, warnings.catch_warnings(action="ignore"):
             is_zip = opened.read(2) == b"PK"

@@ -6,18 +6,19 @@ from typing import NamedTuple
 from torch_dedup.errors import LogError
 from torch_dedup.log.checkpoints import (
     LOG_FOLDER,
-    SHARDED_META,
+    STATE_FILE,
     SUFFIXES,
     SavedState,
+    find_state_file,
     log_folders_near,
     read_states,
 )
 from torch_dedup.log.format import Position, SnapshotHeader, check_contents
 from torch_dedup.log.log import Log
 from torch_dedup.log.reader import Extent
-from torch_dedup.log.recovery import Run, locate, parse_snapshot, reaching, read_runs
+from torch_dedup.log.recovery import Run, locate, parse_snapshot, read_runs
 from torch_dedup.log.segments import Segments, is_segment
-from torch_dedup.log.storage import Folder, StrPath
+from torch_dedup.log.storage import Folder, StrPath, reaching
 
 
 class Target(NamedTuple):
@@ -26,17 +27,17 @@ class Target(NamedTuple):
 
 
 def identify(path: StrPath) -> Target | None:
-    """A checkpoint by its name, a sharded checkpoint, a log folder, or a run folder's log folder."""
+    """A checkpoint by its name, a checkpoint folder, a log folder, or a run folder's log folder."""
     with reaching(path):
         folder = Folder(path)
         if not folder.is_folder():
-            return Target(folder, True) if folder.name.lower().endswith(SUFFIXES) else None
+            return Target(folder, True) if folder.name.lower().endswith(SUFFIXES) or folder.name == STATE_FILE else None
         listing = folder.list()
         if any(map(is_segment, listing)):
             return Target(folder, False)
         if LOG_FOLDER in listing and any(map(is_segment, (folder / LOG_FOLDER).list())):
             return Target(folder / LOG_FOLDER, False)
-        return Target(folder, True) if SHARDED_META in listing else None
+        return Target(folder, True) if find_state_file(folder, listing) else None
 
 
 def is_history(path: StrPath) -> bool:
@@ -83,7 +84,8 @@ def saved_states(checkpoint: Folder) -> list[SavedState]:
         return states
     raise LogError(
         f"{checkpoint.location} holds no loader state. Checkpoints have one when the Trainer has a "
-        "DedupCallback and saves more than the weights, or when they include `loader.state_dict()`."
+        "DedupCallback (or `deduplicate` was called on it) and saves more than the weights, or when they include "
+        "`loader.state_dict()`."
     )
 
 

@@ -36,9 +36,9 @@ from torch_dedup.log.reader import (
     memory_extent,
     read_frames,
 )
-from torch_dedup.log.recovery import SAVED, find_in, locate, only_end, parse_snapshot, reaching
+from torch_dedup.log.recovery import SAVED, find_in, locate, only_end, parse_snapshot
 from torch_dedup.log.segments import Segments
-from torch_dedup.log.storage import Folder, StrPath
+from torch_dedup.log.storage import Folder, StrPath, reaching
 from torch_dedup.log.writers import FileWriter, ObjectWriter, Writer
 
 EMBED_BYTES = 8 << 20
@@ -70,7 +70,15 @@ class Log:
         self._buffer_pass: int | None = None
         if directory is not None:
             with reaching(directory):
-                self._start_run(Folder(directory), None, [])
+                folder = Folder(directory)
+            try:
+                folder.check_writable()
+            except OSError as error:
+                raise LogError(
+                    f"Cannot write a log in {folder.location}: {error}. Give access to it, or name another "
+                    "folder as `wal_dir`."
+                ) from error
+            self._start_run(folder, None, [])
 
     @property
     def key(self) -> str:

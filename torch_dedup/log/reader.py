@@ -21,6 +21,7 @@ from torch_dedup.log.format import (
     Damage,
     Frame,
     Position,
+    SegmentHeader,
     check_body,
     decode_frame,
     decode_steps,
@@ -40,6 +41,7 @@ class Extent(NamedTuple):
     end: int
     open: Callable[[int, int], BinaryIO]
     remote: bool = False
+    header: SegmentHeader | None = None  # Of the segment that holds them.
 
 
 def memory_extent(label: str, start: int, pieces: Sequence[bytes]) -> Extent:
@@ -142,7 +144,7 @@ def _opened(extents: Sequence[Extent]) -> Iterator[BinaryIO]:
     if not any(extent.remote for extent in extents):
         yield from (extent.open(extent.start, extent.end) for extent in extents)
         return
-    # An object store has a segment for each checkpoint, and a round trip for each segment.
+    # An object store has many segments, and a round trip for each.
     with Pool(_READ_AHEAD) as pool:
         ahead: deque[Future[BinaryIO]] = deque()
         for extent in extents:

@@ -1,8 +1,7 @@
 """Finds a history again: the one that a snapshot points to, or those of the runs in a folder."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from torch_dedup.errors import LogError
@@ -16,17 +15,9 @@ from torch_dedup.log.format import (
 )
 from torch_dedup.log.reader import Extent, check_history, memory_extent
 from torch_dedup.log.segments import Segments, is_segment, run_of
-from torch_dedup.log.storage import Folder, StrPath
+from torch_dedup.log.storage import Folder, StrPath, reaching
 
 SAVED = "The checkpoint's log"
-
-
-@contextmanager
-def reaching(location: StrPath) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise LogError(f"Cannot use {location}: {error}. Check the path, and access to it.") from error
 
 
 def parse_snapshot(snapshot: bytes) -> tuple[SnapshotHeader, list[Extent] | None]:
@@ -49,8 +40,8 @@ def parse_snapshot(snapshot: bytes) -> tuple[SnapshotHeader, list[Extent] | None
 def find_in(folder: Folder, header: SnapshotHeader, *, check_all: bool) -> list[Extent] | None:
     """The folder's copy of a snapshot's history; None if it has none, and an error if it has a bad one."""
     with reaching(folder.location):
-        segments = Segments(folder)
-    if header.segment not in segments.sizes:
+        segments = Segments(folder, listed=False)
+    if header.segment not in segments:
         return None
     extents = segments.chain(header.segment, header.position.offset)
     if check_all:
@@ -106,7 +97,8 @@ def read_runs(segments: Segments) -> list[Run]:
     with reaching(segments.folder.location):
         groups = {run: names for run, names in group_runs(segments).items() if not segments.is_stillborn(names[0])}
         resumed_at: dict[str, int] = defaultdict(int)
-        for header in [segments[name].header for names in groups.values() for name in names]:
+        segments.fetch({name for names in groups.values() for name in (names[0], names[-1])})
+        for header in [segments[names[0]].header for names in groups.values()]:
             if header.parent is not None:
                 parent = segments[header.parent].header.name
                 resumed_at[parent] = max(resumed_at[parent], header.start.offset)

@@ -21,7 +21,7 @@ from torch_dedup.log.format import (
     unpack,
 )
 from torch_dedup.log.reader import Extent, damaged, read_frames
-from torch_dedup.log.storage import Folder, host_id
+from torch_dedup.log.storage import Folder, host_id, reaching
 from torch_dedup.threads import Pool
 
 SUFFIX = ".meta.dedup"
@@ -64,38 +64,47 @@ class Segment(NamedTuple):
         def open_at(first: int, last: int) -> BinaryIO:
             return self.folder.open(name, first + shift, last + shift)
 
-        return Extent(self.folder.label(name), start, end, open_at, self.folder.remote)
+        return Extent(self.folder.label(name), start, end, open_at, self.folder.remote, self.header)
 
 
 class Segments:
-    """A folder's segments at one moment. Headers are read when they are first needed."""
+    """A folder's segments at one moment. Headers are read when they are first needed.
 
-    def __init__(self, folder: Folder) -> None:
+    Unless `listed`, an object store is only asked for segments by name, and `names` is empty.
+    """
+
+    def __init__(self, folder: Folder, *, listed: bool = True) -> None:
         self.folder = folder
-        listing = folder.list()
+        self._listed = listed or not folder.remote
+        listing = folder.list() if self._listed else {}
         self.sizes = {name: size for name, size in listing.items() if size is not None and is_segment(name)}
         marked = (n.removesuffix(MARK_SUFFIX) + SUFFIX for n in listing if n.endswith(MARK_SUFFIX))
         self.marked = set(filter(is_segment, marked))
         # A mark without its segment shows that the segment is missing.
         self.names = dict.fromkeys(sorted(self.sizes.keys() | self.marked, key=lambda name: (len(name), name)))
         self._read: dict[str, Segment] = {}
-        self._fetched_runs: set[str] = set()
+
+    def __contains__(self, name: str | None) -> bool:
+        if not self._listed and name is not None and name not in self.sizes and is_segment(name):
+            with reaching(self.folder.location):
+                if (size := self.folder.size(name)) is not None:
+                    self.sizes[name] = size
+        return name in self.sizes
 
     def __getitem__(self, name: str) -> Segment:
-        if name not in self.sizes:
+        if name not in self:
             raise Damage(
                 f"{self.folder.label(name)} is missing. Restore it from a copy, or resume from a checkpoint "
                 "that `torch-dedup log verify` accepts."
             )
-        if self.folder.remote and (run := run_of(name)) not in self._fetched_runs:
-            self._fetched_runs.add(run)
-            self._fetch(other for other in self.sizes if other.startswith(run))
         return self._read.get(name) or self._load(name)
 
-    def _fetch(self, names: Iterable[str]) -> None:
+    def fetch(self, names: Iterable[str]) -> None:
+        """Reads the headers of many objects at once."""
         with Pool(16) as pool:
-            for name in names:
-                pool.submit(self._load, name)  # A failure is met again if that segment is needed.
+            for name in names if self.folder.remote else ():
+                if name in self.sizes and name not in self._read:
+                    pool.submit(self._load, name)  # A failure is met again if that segment is needed.
 
     def _load(self, name: str) -> Segment:
         label = self.folder.label(name)

@@ -4,6 +4,7 @@ import fcntl
 import os
 import re
 import socket
+import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,7 +13,11 @@ from typing import Any, BinaryIO
 
 from xxhash import xxh3_64_hexdigest
 
+from torch_dedup.errors import LogError
+from torch_dedup.outages import through_outage
+
 StrPath = str | os.PathLike[str]
+_PROBE = ".writable"
 
 
 class Folder:
@@ -54,9 +59,39 @@ class Folder:
     def label(self, name: str) -> str:
         return f"{self.location}/{name}"
 
-    def is_folder(self) -> bool:
+    def _ask(self, method: str, *arguments: Any, **options: Any) -> Any:
         with _as_os_error():
-            return bool(self.fs.isdir(self.path)) if self.remote else os.path.isdir(self.path)
+            return through_outage(self.location, lambda: getattr(self.fs, method)(*arguments, **options))
+
+    def _describe(self, path: str) -> dict[str, Any]:
+        """Empty if nothing is there. fsspec's `isdir` and `exists` would say the same of an outage."""
+        self.fs.invalidate_cache(path)
+        with suppress(FileNotFoundError):
+            return dict(self._ask("info", path))
+        return {}
+
+    def is_folder(self) -> bool:
+        return self._describe(self.path).get("type") == "directory" if self.remote else os.path.isdir(self.path)
+
+    def size(self, name: str) -> int | None:
+        """That of an object, or None if there is none, without a listing of the store."""
+        found = self._describe(f"{self.path}/{name}")
+        return int(found["size"]) if found.get("type") == "file" else None
+
+    def check_writable(self) -> None:
+        """Writes a file and removes it. Makes no folder on a disk."""
+        if self.remote:
+            self.put(_PROBE, b"")
+            with suppress(OSError):  # A log itself needs no permission to delete.
+                self.remove(_PROBE)
+            return
+        nearest = self.path
+        while not os.path.lexists(nearest):
+            nearest = os.path.dirname(nearest)
+        try:
+            tempfile.TemporaryFile(dir=nearest).close()
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, nearest) from None
 
     def list(self) -> dict[str, int | None]:
         """The size of each file, and None for each subfolder. A folder that does not exist is empty."""
@@ -67,7 +102,7 @@ class Folder:
                     entry["name"].rstrip("/").rpartition("/")[2]: (
                         None if entry["type"] == "directory" else entry["size"]
                     )
-                    for entry in self.fs.ls(self.path, detail=True)
+                    for entry in self._ask("ls", self.path, detail=True)
                     if entry["name"].strip("/") != self.path.strip("/")
                 }
             sizes: dict[str, int | None] = {}
@@ -83,8 +118,7 @@ class Folder:
     def open(self, name: str, start: int = 0, end: int | None = None) -> BinaryIO:
         """A file that stands at `start`, and reaches at least to `end`."""
         if self.remote:
-            with _as_os_error():
-                return BytesIO(self.fs.cat_file(f"{self.path}/{name}", start=start, end=end))
+            return BytesIO(self._ask("cat_file", f"{self.path}/{name}", start=start, end=end))
         file = open(f"{self.path}/{name}", "rb")  # noqa: SIM115
         file.seek(start)
         return file
@@ -94,20 +128,21 @@ class Folder:
             return file.read(size)
 
     def put(self, name: str, data: bytes) -> None:
-        with _as_os_error():
-            # The object stores need no folders, and would make a mistyped bucket.
-            if not self.fs.async_impl:
-                self.fs.makedirs(self.path, exist_ok=True)
-            self.fs.pipe_file(f"{self.path}/{name}", data)
+        # The object stores need no folders, and would make a mistyped bucket.
+        if not self.fs.async_impl:
+            self._ask("makedirs", self.path, exist_ok=True)
+        self._ask("pipe_file", f"{self.path}/{name}", data)
 
     def remove(self, name: str) -> None:
-        with suppress(FileNotFoundError), _as_os_error():
-            (self.fs.rm_file if self.remote else os.unlink)(f"{self.path}/{name}")
+        with suppress(FileNotFoundError):
+            if self.remote:
+                self._ask("rm_file", f"{self.path}/{name}")
+            else:
+                os.unlink(f"{self.path}/{name}")
 
     def modified(self, name: str) -> float:
         path = f"{self.path}/{name}"
-        with _as_os_error():
-            return float(self.fs.modified(path).timestamp()) if self.remote else os.stat(path).st_mtime
+        return float(self._ask("modified", path).timestamp()) if self.remote else os.stat(path).st_mtime
 
     def in_use(self, name: str) -> bool | None:
         """Whether a `Claim` holds this file; None where there are no locks to ask."""
@@ -123,6 +158,14 @@ class Folder:
         except OSError:
             return None
         return False
+
+
+@contextmanager
+def reaching(location: StrPath) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LogError(f"Cannot use {location}: {error}. Check the path, and access to it.") from error
 
 
 @contextmanager

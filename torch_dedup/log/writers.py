@@ -6,11 +6,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from torch_dedup.errors import LogError
-from torch_dedup.log.format import MARK_MAGIC, SEGMENT_MAGIC, Contents, Mark, Position, SegmentHeader, pack
-from torch_dedup.log.reader import Extent, memory_extent
+from torch_dedup.log.format import (
+    MARK_MAGIC,
+    SEGMENT_MAGIC,
+    Contents,
+    Mark,
+    Position,
+    SegmentHeader,
+    frame_header,
+    pack,
+)
+from torch_dedup.log.reader import Extent, memory_extent, read_frames
 from torch_dedup.log.segments import Segment, mark_name, new_run, segment_name
 from torch_dedup.log.storage import Claim, Folder, host_id
 
@@ -77,9 +86,10 @@ class Writer(ABC):
                 "unwritten steps are still in memory, and earlier checkpoints are intact."
             ) from error
 
-    def _new_segment(self, index: int, sealed_at: int | None) -> tuple[Segment, bytes]:
-        name = segment_name(self.run, index)
-        header = SegmentHeader(name, self._contents, self.segment, self._synced, sealed_at, host_id())
+    def _new_segment(
+        self, index: int, parent: str | None, start: Position, sealed_at: int | None
+    ) -> tuple[Segment, bytes]:
+        header = SegmentHeader(segment_name(self.run, index), self._contents, parent, start, sealed_at, host_id())
         packed = pack(SEGMENT_MAGIC, header)
         return Segment(self.folder, header, len(packed), self._end.offset), packed
 
@@ -104,7 +114,7 @@ class FileWriter(Writer):
         self, folder: Folder, contents: Contents, parent: str | None, start: Position, history: list[Extent]
     ) -> None:
         super().__init__(folder, contents, parent, start, history)
-        self._own, header = self._new_segment(0, None)
+        self._own, header = self._new_segment(0, parent, start, None)
         self._path = f"{folder.path}/{self._own.header.name}"
         self._shift = len(header) - start.offset
         self._header = header
@@ -207,11 +217,19 @@ def _sync_entries(folder: str) -> None:
                 raise
 
 
+class _Upload(NamedTuple):
+    segment: Segment
+    data: bytes
+    end: Position
+    frames: int  # How many of the waiting ones it holds.
+    kept: int  # How many extents of the history come before it.
+
+
 class ObjectWriter(Writer):
     """Seals a new object at each sync."""
 
     _sealed = 0
-    _sealing: tuple[Segment, bytes, Position, int] | None = None
+    _upload: _Upload | None = None
 
     def claim(self) -> None:
         # There are no locks, so an empty segment shows that a run began here, and when.
@@ -228,14 +246,27 @@ class ObjectWriter(Writer):
 
     def _seal(self) -> None:
         # A request that failed may still land, even after its retry, so a name only ever has one content.
-        if self._sealing is None:
-            segment, header = self._new_segment(self._sealed, self._end.offset)
-            self._sealing = segment, b"".join([header, *self._waiting]), self._end, len(self._waiting)
-        segment, data, end, frames = self._sealing
-        self.folder.put(segment.header.name, data)
-        self._history.append(segment.extent(end.offset))
-        self.segment, self._synced, self._stored = segment.header.name, end, end.offset
-        self._waiting, self._sealing, self._sealed = self._waiting[frames:], None, self._sealed + 1
+        upload = self._upload = self._upload or self._prepare()
+        self.folder.put(upload.segment.header.name, upload.data)
+        self._history[upload.kept :] = [upload.segment.extent(upload.end.offset)]
+        self.segment, self._synced, self._stored = upload.segment.header.name, upload.end, upload.end.offset
+        self._waiting, self._upload, self._sealed = self._waiting[upload.frames :], None, self._sealed + 1
+
+    def _prepare(self) -> _Upload:
+        """The new object repeats the small ones before it, so that a resume has few to fetch.
+
+        Each one that it leaves is large, or over twice its size. Earlier checkpoints still point to the others.
+        """
+        kept, parent, start = len(self._history), self.segment, self._synced
+        while kept and self._waiting:
+            extent, size = self._history[kept - 1], self._end.offset - start.offset
+            if size >= _SEAL_BYTES or extent.end - extent.start > min(2 * size, _SEAL_BYTES // 2):
+                break
+            assert extent.header is not None
+            kept, parent, start = kept - 1, extent.header.parent, extent.header.start
+        repeated = [frame_header(frame) + body for frame, body in read_frames(self._history[kept:], *start[:2])]
+        segment, header = self._new_segment(self._sealed, parent, start, self._end.offset)
+        return _Upload(segment, b"".join([header, *repeated, *self._waiting]), self._end, len(self._waiting), kept)
 
     def close(self) -> None:
         """Holds nothing open."""

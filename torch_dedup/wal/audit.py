@@ -11,9 +11,9 @@ from torch_dedup.log.checkpoints import SavedState, log_folders_near
 from torch_dedup.log.format import Position
 from torch_dedup.log.history import find_copy, open_run, resolve, saved_states
 from torch_dedup.log.reader import Block, Extent, blocks, checked_bytes, damaged, read_frames
-from torch_dedup.log.recovery import locate, parse_snapshot, reaching, read_runs
+from torch_dedup.log.recovery import locate, parse_snapshot, read_runs
 from torch_dedup.log.segments import Segments, run_of
-from torch_dedup.log.storage import Folder, StrPath
+from torch_dedup.log.storage import Folder, StrPath, reaching
 
 Progress = Callable[[int], object]  # Is told how many more digests or records have been read.
 
@@ -181,17 +181,18 @@ def _if_local(location: str | None) -> str | None:
     return location if location and os.path.isabs(location) else None
 
 
-def _tally(start: Position, ends: Iterable[Position], verdict: Verdict, progress: Progress) -> Position:
+def _tally(start: Position, ends: Iterable[Position], verdict: Verdict, progress: Progress) -> None:
     for end in ends:
         verdict.frames += 1
         verdict.digests += end.digests - start.digests
         progress(end.digests - start.digests)
         start = end
-    return start
 
 
 def _verify_folder(segments: Segments, verdict: Verdict, progress: Progress) -> None:
     label = segments.folder.label
+    segments.fetch(segments.names)
+    counted: set[Position] = set()  # An object may repeat the frames of others.
     readable = []
     forks: dict[str, dict[Position, str]] = defaultdict(dict)
     for name in segments.names:
@@ -212,7 +213,11 @@ def _verify_folder(segments: Segments, verdict: Verdict, progress: Progress) -> 
         try:
             end = start
             for position in segments.positions(name, max((p.offset for p in unmet), default=0), check_all=True):
-                end = _tally(end, [position], verdict, progress)
+                if position not in counted:
+                    _tally(end, [position], verdict, progress)
+                if segments[name].header.sealed_at is not None:
+                    counted.add(position)
+                end = position
                 unmet.pop(position, None)
         except LogError as error:
             verdict.problems.append(str(error))

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from fnmatch import fnmatch
 
 from torch_dedup.errors import LogError
-from torch_dedup.log.checkpoints import SHARDED_META, SUFFIXES, log_folders_near, read_states
+from torch_dedup.log.checkpoints import SUFFIXES, is_checkpoint_folder, is_part, log_folders_near, read_states
 from torch_dedup.log.format import SnapshotHeader
 from torch_dedup.log.history import resolve, saved_states
-from torch_dedup.log.recovery import group_runs, parse_snapshot, places, reaching
-from torch_dedup.log.segments import MARK_SUFFIX, SUFFIX, Segments, mark_name
-from torch_dedup.log.storage import Folder, StrPath
+from torch_dedup.log.recovery import group_runs, parse_snapshot, places
+from torch_dedup.log.segments import MARK_SUFFIX, SUFFIX, Segments, mark_name, run_of
+from torch_dedup.log.storage import Folder, StrPath, reaching
 from torch_dedup.wal.audit import Progress, no_progress
 
 IDLE_DAYS = 7.0
@@ -60,6 +60,7 @@ def prune(
         roots = [folder.parent if folder.has_parent else folder, *map(_existing, keep)]
         headers = _read_checkpoints([*roots, *([target, target.parent] * is_checkpoint)], ignore, progress)
         segments = Segments(folder)
+        segments.fetch(segments.names)
         live = was_live | _live(segments, idle_days)
         live |= dict.fromkeys(segments.sizes.keys() - before.sizes.keys(), "its run is live")
         ours = [(name, header) for name, header in headers if header.segment in segments.names]
@@ -121,12 +122,18 @@ def _live(segments: Segments, idle_days: float) -> dict[str, str]:
 
 def _needed(segments: Segments, ours: list[tuple[str, SnapshotHeader]], live: dict[str, str]) -> dict[str, str]:
     needed: dict[str, str] = {}
+    runs = group_runs(segments)
 
-    def need(name: str | None, reason: str) -> None:
+    def need(last: str | None, reason: str) -> None:
+        names = [last]
         try:
-            while name is not None and name not in needed:
+            while names:
+                if (name := names.pop()) is None or name in needed:
+                    continue
                 needed[name] = reason
-                name = None if segments.is_stillborn(name) else segments[name].header.parent
+                if not segments.is_stillborn(name):
+                    # A later object may stand in for a run's first, but only that tells where the run began.
+                    names += [runs[run_of(name)][0], segments[name].header.parent]
         except LogError as error:
             raise LogError(f"Nothing was pruned, because the log cannot be followed: {error}") from error
 
@@ -170,7 +177,7 @@ def _read_checkpoints(
 
 
 def _checkpoints(roots: list[Folder], ignore: Sequence[str]) -> Iterator[Folder]:
-    """Whatever `torch.save` wrote at or below the roots, under any name."""
+    """The checkpoint folders at or below the roots, and whatever else `torch.save` wrote there, under any name."""
     patterns = [*ignore, *(Folder(pattern).location for pattern in ignore)]
     seen: set[str] = set()
     for root in roots:
@@ -186,9 +193,9 @@ def _checkpoints(roots: list[Folder], ignore: Sequence[str]) -> Iterator[Folder]
             else:
                 seen.add(real)
                 listing = {} if size is not None else path.list()
-                if size is not None or SHARDED_META in listing or ".metadata" in listing:
+                if size is not None or is_checkpoint_folder(listing) or ".metadata" in listing:
                     yield path
-                    listing = {n: s for n, s in listing.items() if n != SHARDED_META and not n.endswith(".distcp")}
+                    listing = {name: each for name, each in listing.items() if not is_part(name, listing)}
                 if "pyvenv.cfg" not in listing:
                     names = (n for n in listing if n != ".git" and not n.endswith((SUFFIX, MARK_SUFFIX)))
                     stack += [(path / name, listing[name]) for name in sorted(names, reverse=True)]
