@@ -15,7 +15,7 @@ _SLICE_ROWS = 16_384
 _SLICE_BYTES = 4 << 20
 
 
-def digest_batch(arrow_data: Any, key: Key = None) -> NDArray[np.uint64]:
+def digest_batch(arrow_data: Any, key: Key = None, *, seed: int = 0) -> NDArray[np.uint64]:
     """`digest` of each row of a RecordBatch, Table, Array or ChunkedArray.
 
     A key function is called with each row as Python values, unless it has a method `arrow`. That takes a
@@ -24,7 +24,7 @@ def digest_batch(arrow_data: Any, key: Key = None) -> NDArray[np.uint64]:
     fields = key_fields(key)
     parts: list[NDArray[np.uint64]] = []
     for chunk in _chunks(arrow_data):
-        parts += _through_function(chunk, key) if callable(key) else _through_kernels(chunk, fields)
+        parts += _through_function(chunk, key, seed) if callable(key) else _through_kernels(chunk, fields, seed)
     return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.uint64), *parts])
 
 
@@ -54,16 +54,19 @@ def _size(data: Any) -> int:
         return max(int(data.get_total_buffer_size()), 1)
 
 
-def _through_function(chunk: Any, key: Any) -> Iterator[NDArray[np.uint64]]:
+def _through_function(chunk: Any, key: Any, seed: int) -> Iterator[NDArray[np.uint64]]:
     for part in _slices(len(chunk), [chunk]):
         rows = chunk[part]
-        digests = digest_batch(key.arrow(rows)) if hasattr(key, "arrow") else digest_records(rows.to_pylist(), key)
+        if hasattr(key, "arrow"):
+            digests = digest_batch(key.arrow(rows), seed=seed)
+        else:
+            digests = digest_records(rows.to_pylist(), key, seed=seed)
         if len(digests) != len(rows):
             raise DigestError(f"key.arrow must keep every row, but made {len(digests)} of {len(rows)}.")
         yield digests
 
 
-def _through_kernels(chunk: Any, fields: tuple[Field, ...] | None) -> Iterator[NDArray[np.uint64]]:
+def _through_kernels(chunk: Any, fields: tuple[Field, ...] | None, seed: int) -> Iterator[NDArray[np.uint64]]:
     # Imported late: a process that only sees Python records may never need Arrow or Numba.
     import pyarrow as pa
 
@@ -75,8 +78,8 @@ def _through_kernels(chunk: Any, fields: tuple[Field, ...] | None) -> Iterator[N
     if not fields and isinstance(chunk, pa.RecordBatch):
         columns, names = chunk.columns, chunk.schema.names
     if not columns:
-        yield digest_records([{}]).repeat(len(chunk))
+        yield digest_records([{}], seed=seed).repeat(len(chunk))
         return
     for part in _slices(len(chunk), [c for c in columns if c.type not in TEXT_TYPES + BINARY_TYPES]):
         frames = [encode_array(column[part], 1 if names else 0) for column in columns]
-        yield hash_fields(frames, names) if names or len(frames) > 1 else hash_values(frames[0])
+        yield hash_fields(frames, names, seed) if names or len(frames) > 1 else hash_values(frames[0], seed)

@@ -43,6 +43,8 @@ NAN_BITS = 0x7FF8_0000_0000_0000
 
 # One framed value has a seed of its own, so that it differs from the bytes that spell its frame.
 VALUE_SEED = 1
+# Added to both seeds, it gives a second 64 bits of a record, for where a digest alone is not proof enough.
+CHECK_SEED = 0x1E37_79B9_7F4A_7C15
 
 MAX_DEPTH = 100
 

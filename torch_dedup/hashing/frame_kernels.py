@@ -27,19 +27,21 @@ Array = NDArray[Any]
 
 
 @kernel
-def hash_values(tags: Array, addresses: Array, sizes: Array, scratch: int, xxh3: int, digests: Array) -> None:
+def hash_values(
+    tags: Array, addresses: Array, sizes: Array, scratch: int, xxh3: int, seed: int, digests: Array
+) -> None:
     for row in range(len(tags)):
         tag, address, size = tags[row], addresses[row], sizes[row]
         if tag == fmt.TEXT or tag == fmt.BYTES:
-            digests[row] = call(xxh3, (address, size, 0))
+            digests[row] = call(xxh3, (address, size, seed))
         else:
             copy(put_header(scratch, tag, size), address, size)
-            digests[row] = call(xxh3, (scratch, HEADER_SIZE + size, fmt.VALUE_SEED))
+            digests[row] = call(xxh3, (scratch, HEADER_SIZE + size, seed + fmt.VALUE_SEED))
 
 
 @kernel
 def join_fields(
-    tags: Array, addresses: Array, sizes: Array, names: Array, target: int, xxh3: int, results: Array
+    tags: Array, addresses: Array, sizes: Array, names: Array, target: int, xxh3: int, seed: int, results: Array
 ) -> None:
     """Concatenates each row's frames. The arrays are indexed by field, then by row.
 
@@ -64,7 +66,7 @@ def join_fields(
         if xxh3:
             if named:
                 put_header(target, fmt.JSON, end - target - HEADER_SIZE)
-            results[row] = call(xxh3, (target, end - target, fmt.VALUE_SEED * named))
+            results[row] = call(xxh3, (target, end - target, seed + fmt.VALUE_SEED * named))
         else:
             results[row] = end
 

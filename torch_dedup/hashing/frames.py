@@ -72,16 +72,18 @@ def running_total(sizes: NDArray[Any], start: int = 0) -> Ints:
     return np.cumsum(np.concatenate(([start], sizes), dtype=np.int64))
 
 
-def hash_values(values: Frames) -> NDArray[np.uint64]:
+def hash_values(values: Frames, seed: int = 0) -> NDArray[np.uint64]:
     memory = scratch(HEADER_SIZE + int(values.sizes.max(initial=0)))
     digests = np.empty(len(values), np.int64)
-    frame_kernels.hash_values(values.tags, values.addresses, values.sizes, address_of(memory), native.XXH3, digests)
+    frame_kernels.hash_values(
+        values.tags, values.addresses, values.sizes, address_of(memory), native.XXH3, seed, digests
+    )
     return digests.view(np.uint64)
 
 
-def hash_fields(fields: Sequence[Frames], names: Sequence[str] | None = None) -> NDArray[np.uint64]:
+def hash_fields(fields: Sequence[Frames], names: Sequence[str] | None = None, seed: int = 0) -> NDArray[np.uint64]:
     """The digests of a key's columns, or with `names`, of the mappings that they form."""
-    results, _ = _join(fields, names, native.XXH3)
+    results, _ = _join(fields, names, native.XXH3, seed)
     return results.view(np.uint64)
 
 
@@ -90,7 +92,9 @@ def join_fields(tag: int, fields: Sequence[Frames], names: Sequence[str] | None 
     return Frames.between(tag, np.concatenate(([address_of(memory)], ends)), memory)
 
 
-def _join(fields: Sequence[Frames], names: Sequence[str] | None, xxh3: int) -> tuple[Ints, NDArray[np.uint8]]:
+def _join(
+    fields: Sequence[Frames], names: Sequence[str] | None, xxh3: int, seed: int = 0
+) -> tuple[Ints, NDArray[np.uint8]]:
     heads = [name_frame(name) for name in names or ()]
     if heads:
         fields = [fields[index] for index in sorted(range(len(heads)), key=heads.__getitem__)]
@@ -105,7 +109,7 @@ def _join(fields: Sequence[Frames], names: Sequence[str] | None, xxh3: int) -> t
     size = sizes.max(axis=1, initial=0).sum() + overhead if xxh3 else sizes.sum() + overhead * len(results)
     memory = scratch(int(size))
     frame_kernels.join_fields(
-        tags, addresses, sizes, bounds if heads else bounds[:0], address_of(memory), xxh3, results
+        tags, addresses, sizes, bounds if heads else bounds[:0], address_of(memory), xxh3, seed, results
     )
     return results, memory
 

@@ -17,7 +17,7 @@ _MAX_BLOCK_ITEMS = 1 << 20
 _MAX_VALUE_BYTES = 1 << 14
 
 
-def hash_array_records(rows: list[Any], fields: tuple[Field, ...] | None) -> NDArray[np.uint64] | None:
+def hash_array_records(rows: list[Any], fields: tuple[Field, ...] | None, seed: int) -> NDArray[np.uint64] | None:
     """The digests of a block of arrays, or of records that hold arrays. None if they are too irregular."""
     names = None
     if fields:
@@ -36,7 +36,7 @@ def hash_array_records(rows: list[Any], fields: tuple[Field, ...] | None) -> NDA
         if (encoded := _arrays(column) or _small_values(column, int(names is not None))) is None:
             return None
         frames.append(encoded)
-    return hash_values(frames[0]) if names is None and len(frames) == 1 else hash_fields(frames, names)
+    return hash_values(frames[0], seed) if names is None and len(frames) == 1 else hash_fields(frames, names, seed)
 
 
 def _arrays(values: list[Any]) -> Frames | None:

@@ -106,7 +106,9 @@ def agrees(plain: Callable[[Any, tuple[Field, ...] | None], int], text: bool) ->
     )
 
 
-def hash_rows(rows: list[Any], fields: tuple[Field, ...] | None, text: bool) -> tuple[NDArray[np.uint64], list[int]]:
+def hash_rows(
+    rows: list[Any], fields: tuple[Field, ...] | None, text: bool, seed: int = 0
+) -> tuple[NDArray[np.uint64], list[int]]:
     """The digests, and the rows that have none yet. With `text`, only text and bytes values are hashed."""
     picks = [(id(field), field if type(field) is int and abs(field) < 2**62 else 2**62) for field in fields or ()]
     digests, done = np.empty(len(rows), np.int64), np.zeros(len(rows), np.uint8)
@@ -116,6 +118,7 @@ def hash_rows(rows: list[Any], fields: tuple[Field, ...] | None, text: bool) -> 
         id(rows),
         np.array(picks, np.int64).reshape(-1, 2),
         address_of(memory),
+        seed,
         digests,
         done,
     )
@@ -156,7 +159,7 @@ def _string(api: int, value: int, cell: int) -> tuple[int, int, int]:
 
 
 @kernel(nogil=False)
-def _hash_texts(api: int, rows: int, picks: Array, memory: int, digests: Array, done: Array) -> None:
+def _hash_texts(api: int, rows: int, picks: Array, memory: int, seed: int, digests: Array, done: Array) -> None:
     # A block at a time and a step at a time, so that the records' cache misses overlap.
     for first in range(0, len(digests), _BLOCK):
         stop = min(first + _BLOCK, len(digests))
@@ -175,13 +178,13 @@ def _hash_texts(api: int, rows: int, picks: Array, memory: int, digests: Array, 
                     for line in range(192, min(size, 4096), 64):
                         prefetch(digests[row + 1] + line)
                 if address:
-                    digests[row], done[row] = call(word(api, _XXH3), (address, size, 0)), 1
+                    digests[row], done[row] = call(word(api, _XXH3), (address, size, seed)), 1
                 if owned:
                     call_void(word(api, _RELEASE), (owned,))
 
 
 @kernel(nogil=False)
-def _hash_records(api: int, rows: int, picks: Array, memory: int, digests: Array, done: Array) -> None:
+def _hash_records(api: int, rows: int, picks: Array, memory: int, seed: int, digests: Array, done: Array) -> None:
     start = memory + _CELLS + _STACK
     for row in range(len(digests)):
         record, end = call(word(api, _LIST_ITEM), (rows, row)), start
@@ -190,11 +193,11 @@ def _hash_records(api: int, rows: int, picks: Array, memory: int, digests: Array
             end = _put_value(api, value, memory, end) if value and end else 0
         if end:
             if len(picks) > 1:
-                digests[row] = call(word(api, _XXH3), (start, end - start, 0))
+                digests[row] = call(word(api, _XXH3), (start, end - start, seed))
             elif fmt.TEXT <= load_u8(start) <= fmt.BYTES:
-                digests[row] = call(word(api, _XXH3), (start + HEADER_SIZE, end - start - HEADER_SIZE, 0))
+                digests[row] = call(word(api, _XXH3), (start + HEADER_SIZE, end - start - HEADER_SIZE, seed))
             else:
-                digests[row] = call(word(api, _XXH3), (start, end - start, fmt.VALUE_SEED))
+                digests[row] = call(word(api, _XXH3), (start, end - start, seed + fmt.VALUE_SEED))
             done[row] = 1
 
 
