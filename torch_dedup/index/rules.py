@@ -1,41 +1,16 @@
 """The rules by which the two-stage set keeps or drops a record. Each holds what it has kept so far."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy as np
 
+from torch_dedup.errors import SetupError
 from torch_dedup.hashing.fingerprints import Fingerprints
+from torch_dedup.index.base import NO_ROWS, Rule, Verdict
+from torch_dedup.index.near import Near
 from torch_dedup.tables import DigestCounter, DigestSet
-from torch_dedup.tables.digest_tables import Integers
 
-NO_ROWS = np.empty(0, np.int64)
-
-
-class Verdict(NamedTuple):
-    """Ascending row numbers. The judged rows that are in neither list equal a record that was kept."""
-
-    kept: Integers
-    near: Integers = NO_ROWS  # Dropped for being similar to a record that was kept.
-
-
-class Rule(ABC):
-    @abstractmethod
-    def load(self, blocks: Iterable[Fingerprints], expected: int) -> None:
-        """Take in about `expected` records that were kept before, in the order in which they were kept."""
-
-    @abstractmethod
-    def admit(self, records: Fingerprints, wanted: int) -> Verdict:
-        """Judge the records in order, and stop right after the `wanted`-th that is kept."""
-
-    @abstractmethod
-    def preview(self, records: Fingerprints) -> Verdict:
-        """Judge each record by itself, and keep none. Admitting others never saves a record that this drops."""
-
-    @abstractmethod
-    def release(self, records: Fingerprints) -> None:
-        """Undo `admit` for records that it kept."""
+__all__ = ["NO_ROWS", "Near", "Once", "Repeats", "Rule", "Verdict", "make_rule"]
 
 
 class Once(Rule):
@@ -92,5 +67,12 @@ class Repeats(Rule):
         self._counts.subtract(records.digests)
 
 
-def make_rule(max_repeats: int = 1) -> Rule:
-    return Once() if max_repeats == 1 else Repeats(max_repeats)
+def make_rule(max_repeats: int = 1, near: float | None = None) -> Rule:
+    if near is None:
+        return Once() if max_repeats == 1 else Repeats(max_repeats)
+    if max_repeats != 1:
+        raise SetupError(
+            f"near={near} keeps one of each group of similar records, so it cannot go with "
+            f"max_repeats={max_repeats}. Leave out one of the two."
+        )
+    return Near(near)

@@ -16,6 +16,18 @@ from torch_dedup.hashing import Key, digest_batch, digest_records
 _PROVENANCE = frozenset({"__key__", "__url__", "__local_path__"})
 
 
+def samples_only(records: Sequence[Any]) -> Sequence[Any]:
+    """Whole records as they are compared: without webdataset's notes of where they were found."""
+    if records and isinstance(records[0], Mapping) and "__key__" in records[0]:
+        return [{name: value for name, value in record.items() if name not in _PROVENANCE} for record in records]
+    return records
+
+
+def sample_columns(batch: pa.RecordBatch) -> pa.RecordBatch:
+    names = batch.schema.names
+    return batch.select([name for name in names if name not in _PROVENANCE]) if "__key__" in names else batch
+
+
 class Chunk(ABC):
     bad_lines = 0  # Lines that the reader left out while it made this chunk, which may then be empty.
 
@@ -48,10 +60,7 @@ class RecordChunk(Chunk):
         return len(self._records)
 
     def digests(self, key: Key) -> NDArray[np.uint64]:
-        records = self._records
-        if key is None and records and isinstance(records[0], Mapping) and "__key__" in records[0]:
-            records = [{k: v for k, v in record.items() if k not in _PROVENANCE} for record in records]
-        return digest_records(records, key)
+        return digest_records(samples_only(self._records) if key is None else self._records, key)
 
     def take(self, rows: NDArray[np.int64]) -> "RecordChunk":
         records = self._records
@@ -78,12 +87,9 @@ class ArrowChunk(Chunk):
         return int(self.batch.num_rows)
 
     def digests(self, key: Key) -> NDArray[np.uint64]:
-        batch = self.batch
-        if key is None and "__key__" in batch.schema.names:
-            batch = batch.select([name for name in batch.schema.names if name not in _PROVENANCE])
         if callable(key) and not hasattr(key, "arrow"):
             return digest_records(self.records(), key)
-        return digest_batch(batch, key)
+        return digest_batch(sample_columns(self.batch) if key is None else self.batch, key)
 
     def take(self, rows: NDArray[np.int64]) -> "ArrowChunk":
         indices = int64_array(rows)

@@ -105,13 +105,13 @@ class Pieces:
         if not self._unused:
             # Mapped ahead to keep mappings few. Pages cost nothing until they are touched.
             count = 1 + len(self._used) // 8
-            memory = _zeroed(count * math.prod(self._shape), huge=self.can_split, inherit=self._inherit)
+            memory = zeroed(count * math.prod(self._shape), huge=self.can_split, inherit=self._inherit)
             self._unused = list(memory.reshape(count, *self._shape))
         self._used.append(self._unused.pop())
         return self._used[-1].ctypes.data
 
 
-def _zeroed(size: int, *, huge: bool, inherit: bool) -> NDArray[np.uint8]:
+def zeroed(size: int, *, huge: bool, inherit: bool) -> NDArray[np.uint8]:
     alignment = _PIECE_BYTES if huge else 1
     try:
         mapping = mmap.mmap(-1, size + alignment - 1, access=mmap.ACCESS_COPY)
