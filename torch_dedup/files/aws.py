@@ -1,4 +1,4 @@
-"""boto3 clients under the user's own AWS configuration."""
+"""botocore clients under the user's own AWS configuration."""
 
 import random
 import time
@@ -7,12 +7,12 @@ from typing import Any
 from torch_dedup.errors import SetupError
 
 try:
-    import boto3
     from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError
+    from botocore.session import Session
     from urllib3.exceptions import HTTPError
 except ImportError as error:
-    raise SetupError("S3 and DynamoDB need boto3. Install the `aws` extra.") from error
+    raise SetupError("S3 and DynamoDB need botocore. Install the `aws` extra.") from error
 
 __all__ = [
     "ATTEMPTS",
@@ -42,7 +42,7 @@ def client(service: str) -> Any:
             request_checksum_calculation="when_required",
             response_checksum_validation="when_required",
         )
-        return boto3.Session().client(service, config=config)
+        return Session().create_client(service, config=config)
     except (BotoCoreError, ValueError) as error:
         raise unreachable(service, error) from error
 
