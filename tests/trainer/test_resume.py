@@ -203,9 +203,25 @@ def test_state_may_arrive_after_the_first_batch_was_fetched(tmp_path, late):
     assert fit(tmp_path, Estimating(SIZE), resume=saver.paths[2], max_steps=99, **options).trained() == [2] * SIZE
 
 
-def test_a_schedule_without_a_length_is_named(tmp_path):
-    with pytest.warns(match="estimated_stepping_batches is -1"):
+def test_a_schedule_without_a_length_is_refused(tmp_path):
+    with pytest.raises(SetupError, match="estimated_stepping_batches would be -1"):
         fit(tmp_path, Estimating(SIZE))
+    with pytest.raises(SetupError, match="sized=True"):
+        fit(tmp_path, Probe(SIZE, {"batch_end": lambda model: model.trainer.estimated_stepping_batches}))
+
+
+def test_a_trainer_without_the_callback_keeps_its_estimate(tmp_path):
+    fit(tmp_path, max_steps=1)
+    model = Estimating(SIZE)
+    pl.Trainer(max_epochs=1, enable_checkpointing=False, **QUIET).fit(model, iter(torch.arange(SIZE).split(4)))
+    assert model.estimate == -1
+
+
+def test_gradients_that_a_second_fit_clears_are_made_again(tmp_path):
+    model = fit(tmp_path, Manual(False), max_epochs=1)
+    model.trainer.fit_loop.max_epochs = 2
+    model.trainer.fit(model, loader())
+    assert model.trained() == [2] * SIZE
 
 
 def test_older_checkpoints_resume_after_their_folder_has_moved(tmp_path):

@@ -1,4 +1,4 @@
-"""The stand-ins that the Trainer iterates in place of the user's loaders."""
+"""The loaders that the Trainer iterates in place of the user's."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from torch_dedup.errors import SetupError
+from torch_dedup.lightning.internals import is_trainers_call
 from torch_dedup.pipeline.launcher import Launcher
 from torch_dedup.pipeline.loader import DedupDataLoader, raising
 from torch_dedup.pipeline.recognize import dedup_dataset_of, refuse_hidden_wrapper
@@ -24,7 +25,7 @@ def is_dedup_loader(loader: Any) -> bool:
     if dataset is None:
         return False
     if is_instance(loader, "torchdata.stateful_dataloader", "StatefulDataLoader"):
-        dataset.state_dict()
+        dataset.state_dict()  # Raises, and says what to use.
     if type(loader).__iter__ not in (DataLoader.__iter__, DedupDataLoader.__iter__):
         raise SetupError(
             f"{type(loader).__name__} has an __iter__ of its own, which could hold batches back. Use a plain "
@@ -33,8 +34,8 @@ def is_dedup_loader(loader: Any) -> bool:
     return True
 
 
-class StandIn(DataLoader[Any]):
-    """Has the user's loader's settings, and gives the batches of `session`."""
+class SessionLoader(DataLoader[Any]):
+    """Has the settings of the user's loader, and gives the batches of `session`."""
 
     def __init__(self, original: DataLoader[Any], launcher: Launcher, session: Session) -> None:
         hidden = ("commit", "state_dict", "load_state_dict")
@@ -46,7 +47,7 @@ class StandIn(DataLoader[Any]):
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         try:
             self.launcher.refresh(self)
-            if sys._getframe(1).f_globals.get("__name__", "").endswith(".combined_loader"):
+            if is_trainers_call(sys._getframe(1)):
                 return self._batches()
             # The user is looking at `trainer.train_dataloader`, which must not disturb the Trainer's iterator.
             return self.session.unlogged_twin().batches(Launcher(self))
@@ -57,7 +58,9 @@ class StandIn(DataLoader[Any]):
         raise NotImplementedError
 
 
-class EvaluationLoader(StandIn):
+class EvaluationLoader(SessionLoader):
+    """Each `iter()` is a fresh pass."""
+
     def _batches(self) -> Iterator[Any]:
         if self.session.generation >= 0:
             self.session.commit()
@@ -65,16 +68,19 @@ class EvaluationLoader(StandIn):
         return self.session.batches(self.launcher)
 
 
-class TrainingLoader(StandIn):
-    restarted: Callable[["TrainingLoader"], None]
-    owed_pass = -1  # A pass that ended with an epoch, but whose last batches were not in the saved weights.
+class TrainingLoader(SessionLoader):
+    """Each `iter()` goes on with the session's pass. The `CommitTracker` ends passes, and sets both functions."""
+
+    on_iter: Callable[[], None]
+    is_replaying: Callable[[], bool]
 
     def _batches(self) -> Iterator[Any]:
-        self.restarted(self)
-        return chain(self.session.batches(self.launcher), self._pass_after_the_owed())
+        self.on_iter()
+        return chain(self.session.batches(self.launcher), self._passes_after_replay())
 
-    def _pass_after_the_owed(self) -> Iterator[Any]:
-        if self.session.pass_index == self.owed_pass:
+    def _passes_after_replay(self) -> Iterator[Any]:
+        """If the batches so far were an earlier epoch's, whose gradients were lost, this epoch's pass follows."""
+        while self.is_replaying():
             self.session.end_pass()
             yield from self.session.batches(self.launcher)
 
