@@ -14,10 +14,12 @@ if TYPE_CHECKING:
     from torch_dedup.pipeline.loader import DedupDataLoader
     from torch_dedup.pipeline.packing import Blocks, TokenBudget
     from torch_dedup.pipeline.stats import Stats
+    from torch_dedup.sources.containing import Containing
     from torch_dedup.sources.file_source import FileSource
 
 __all__ = [
     "Blocks",
+    "Containing",
     "DedupCallback",
     "DedupDataLoader",
     "DedupIterDataPipe",
@@ -34,6 +36,7 @@ __all__ = [
 # Names load on first use: the command line must not pay for torch, nor a plain loop for Lightning.
 _HOMES = {
     "Blocks": "pipeline.packing",
+    "Containing": "sources.containing",
     "DedupCallback": "lightning",
     "DedupDataLoader": "pipeline.loader",
     "DedupIterDataPipe": "pipeline.datapipe",

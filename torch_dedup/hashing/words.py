@@ -51,6 +51,22 @@ def split_words(keys: Frames) -> Iterator[Words]:
         start += count
 
 
+def hash_rows(words: Words) -> Hashes:
+    """One hash for each row, which is equal for rows of the same words."""
+    hashes = np.empty(len(words.rest), np.uint64)
+    _hash_rows(words.hashes, words.bounds, hashes)
+    return hashes
+
+
+@kernel
+def _hash_rows(words: Hashes, bounds: Ints, hashes: Hashes) -> None:
+    for row in range(len(hashes)):
+        total = _NEXT_WORD
+        for word in words[bounds[row] : bounds[row + 1]]:
+            total = mix(total + word)
+        hashes[row] = total
+
+
 @kernel
 def mix(value: Any) -> Any:
     value = (value ^ value >> _U(32)) * _MIXER

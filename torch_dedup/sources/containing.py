@@ -1,0 +1,132 @@
+"""Excludes records that hold a benchmark's items somewhere inside them."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from torch_dedup.errors import DigestError, SetupError
+from torch_dedup.hashing import Key, check_key
+from torch_dedup.hashing import format as fmt
+from torch_dedup.hashing.frames import Frames, Ints
+from torch_dedup.hashing.key_values import encode_records
+from torch_dedup.index.items import ItemIndex
+from torch_dedup.sources.adapt import as_source
+from torch_dedup.sources.base import Shard
+from torch_dedup.sources.chunks import Chunk
+from torch_dedup.sources.keys import encoded_keys, key_values
+
+
+@dataclass(frozen=True)
+class _Items:
+    values: list[Any]
+    index: ItemIndex
+    kind: str | None
+
+
+class Containing:
+    """For `exclude=`: the records whose key contains one of these items, such as a benchmark's questions.
+
+    Letter case, punctuation, a template that the items share and a changed word in a long item hide nothing.
+
+    Args:
+        source: The items: a list, a file, a dataset or any other source. It is read once, when first needed.
+        key: The part of an item to look for. It is needed if the items have several fields.
+    """
+
+    def __init__(self, source: Any, key: Key = None) -> None:
+        check_key(key)
+        if isinstance(source, list | tuple) and source and all(map(_names_a_file, source)):
+            raise SetupError(
+                f"Containing was given texts that name files, such as {source[0]!r}. To look for what the files "
+                "hold, pass `Path`s or FileSource([...])."
+            )
+        self.source, self.key = source, key
+
+    def __repr__(self) -> str:
+        return f"Containing({self.name}, key={self.key!r})"
+
+    @property
+    def name(self) -> str:
+        """What to call the items in a message."""
+        source = self.source
+        return os.fspath(source) if isinstance(source, str | os.PathLike) else f"a {type(source).__name__}"
+
+    @property
+    def item_count(self) -> int:
+        """Items with the same words count once."""
+        return len(self._items.index.numbers)
+
+    @property
+    def without_shingles(self) -> int:
+        """How many items are too short, or all template, and so match only a record with just their words."""
+        return self._items.index.without_shingles
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for equal sets of items, whatever their order and file."""
+        return f"containing {self._items.index.fingerprint}"
+
+    def matches(self, chunk: Chunk, key: Key) -> NDArray[np.bool_]:
+        """Whether each record's `key` contains an item."""
+        found = np.zeros(len(chunk), np.bool_)
+        found[self.pairs(chunk, key)[0]] = True
+        return found
+
+    def pairs(self, chunk: Chunk, key: Key) -> tuple[Ints, Ints]:
+        """A record's row and an item's number for each item that a record contains, in order of rows.
+
+        An item's number is its position in the source. Of items with the same words, the first is named.
+        """
+        items, keys = self._items, encoded_keys(chunk.keyed(key), key)
+        if {items.kind, _kind(keys)} == {"text", "token IDs"}:
+            raise SetupError(
+                f"{self!r} holds {items.kind}, but the records' key holds {_kind(keys)}, so nothing would match. "
+                "Give both the same form: key= may be a function that tokenizes or decodes."
+            )
+        return items.index.search(keys)
+
+    def texts(self, numbers: Iterable[int]) -> list[str]:
+        """These items, for a report."""
+        return [_as_text(self._items.values[number]) for number in numbers]
+
+    @cached_property
+    def _items(self) -> _Items:
+        values: list[Any] = []
+        try:
+            for chunk in as_source(self.source).chunks(Shard(whole=True)):
+                values += key_values(chunk.keyed(self.key), self.key)
+            keys = encode_records(values)
+        except DigestError as error:
+            raise DigestError(f"In {self!r}: {error}") from error
+        if self.key is None and values and isinstance(values[0], Mapping) and len(values[0]) > 1:
+            raise SetupError(
+                f"The items of {self!r} have the fields {', '.join(map(repr, values[0]))}, and a record rarely "
+                "holds them all. Name the one to look for, such as the question, with key=. A list names several."
+            )
+        index = ItemIndex(keys) if values else None
+        if index is None or not len(index.numbers):
+            raise SetupError(f"{self!r} has no item with any words, so it would exclude nothing. Check it and key=.")
+        return _Items(values, index, _kind(keys))
+
+
+def _names_a_file(item: Any) -> bool:
+    return isinstance(item, str) and os.path.isfile(item)
+
+
+def _kind(keys: Frames) -> str | None:
+    if (keys.tags == fmt.TEXT).any():
+        return "text"
+    return "token IDs" if ((keys.tags >= fmt.UINT8S) & (keys.tags <= fmt.INT64S)).any() else None
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        return " ".join(_as_text(item) for item in value if item is not None)
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
