@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -47,7 +48,9 @@ def test_info_of_a_checkpoint(cli):
     for line in ("pass 0, step 2, global step 1", "records 5, duplicates 1", "4 digests, steps 0 to 1", KEY):
         assert line in out
     [loader] = cli("info", "run/last.ckpt", "--json")["loaders"]
-    assert loader["passes"] == [{"pass_index": 0, "digests": 4, "first_step": 0, "last_step": 1}]
+    assert loader["passes"] == [
+        {"pass_index": 0, "digests": 4, "first_step": 0, "last_step": 1, "counts_batches": False}
+    ]
 
 
 def test_info_of_a_folder_shows_the_fork(cli):
@@ -99,6 +102,40 @@ def test_find_takes_the_reading_options_that_its_errors_name(cli, tmp_path):
     asking = ("find", "run/last.ckpt", "--file", "asked.csv", "--skip-lines", "1")
     assert "--encoding" in cli(*asking, status=2)
     assert "1 of 2 records trained on" in cli(*asking, "--encoding", "cp1252")
+
+
+def test_find_takes_several_files_and_says_which_holds_a_match(cli, tmp_path):
+    (tmp_path / "a.txt").write_text("fig\npear\n")
+    (tmp_path / "b.txt").write_text("kiwi\nlime\nplum\n")
+    asking = ("find", "run/last.ckpt", "--file", "a.txt", "--file", "b.txt")
+    matches = [(m["row"], Path(m["file"]).name, m["file_row"], m["step"]) for m in cli(*asking, "--json")["matches"]]
+    assert matches == [(1, "a.txt", 1, 0), (4, "b.txt", 2, 1)]
+    assert "b.txt    2      yes" in cli(*asking)
+
+
+def test_steps_of_version_1_are_called_batches(cli):
+    assert "3 digests, batches 0 to 1" in cli("info", str(Path(__file__).parents[1] / "wal/samples/v1/sealed"))
+
+
+def test_show_prints_the_records_of_some_steps(cli, tmp_path, capsys):
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in TEXTS[:3]))
+    (tmp_path / "b.csv").write_text("text,price\nlime,1\nplum,2\nlime,3\n")
+    asking = ("show", "run", "--steps", "1:3", "--file", "a.jsonl")
+    header, *lines, total = cli(*asking, "--file", "b.csv").splitlines()
+    assert (header.split(), total) == (["step", "file", "row", "record"], "3 records in steps 1:3")
+    assert [line.split()[::2][:2] for line in lines] == [["1", "2"], ["1", "1"], ["2", "0"]]
+    assert all(line.isprintable() for line in lines)
+    whole = [json.loads(line) for line in cli(*asking, "--file", "b.csv", "--jsonl").splitlines()]
+    assert whole[2] == {
+        "steps": [2],
+        "file": str(tmp_path / "b.csv"),
+        "row": 0,
+        "record": {"text": "lime", "price": "1"},
+    }
+    assert cli(*asking, "--json", status=1) == {"records": whole[:1], "missing": 2}
+    assert main(["log", *asking]) == 1
+    assert "lack 2 records" in capsys.readouterr().err
+    assert "it has 0:2" in cli("show", "run/last.ckpt", "--steps", "2", "--file", "b.csv", status=2)
 
 
 def test_control_characters_are_escaped(cli):

@@ -3,7 +3,7 @@ import uuid
 import pytest
 
 from tests.wal.disk import Disk
-from torch_dedup.log import writers
+from torch_dedup.log import storage, writers
 
 
 @pytest.fixture
@@ -11,6 +11,7 @@ def disk(tmp_path, monkeypatch):
     (tmp_path / "disk").mkdir()
     disk = Disk(tmp_path.resolve() / "disk")
     monkeypatch.setattr(writers, "os", disk)
+    monkeypatch.setattr(storage, "os", disk)
     return disk
 
 

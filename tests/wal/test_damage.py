@@ -241,7 +241,7 @@ def test_a_power_cut_keeps_all_that_was_synced(disk, tmp_path, monkeypatch, seed
         for luck in (None, rng):
             disk.after_power_cut(after, luck)
             with monkeypatch.context() as patch:
-                patch.setattr(writers, "_sync_entries", lambda _: None)
+                patch.setattr(writers, "sync_entries", lambda _: None)
                 patch.setattr(log_module, "locate", lambda *_, **__: pytest.fail("not in the surviving folder"))
                 assert snapshot is None or entries(resume(snapshot, after / "new/run/dedup")) == synced
                 found = entries(Log.reopen(after / "new/run/dedup", KEY))

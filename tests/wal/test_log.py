@@ -183,7 +183,7 @@ def test_a_chain_of_a_thousand_resumes_works(tmp_path, disk, monkeypatch):
         # Each resume would walk the chain so far; here only the last ones do.
         patch.setattr(log_module, "EMBED_BYTES", 0)
         patch.setattr(log_module, "find_in", lambda *_, **__: [reader.memory_extent("", 0, [])])
-        patch.setattr(writers, "_sync_entries", lambda _: None)
+        patch.setattr(writers, "sync_entries", lambda _: None)
         for step in range(1100):
             written += write(log, [step])
             log = resume(log.snapshot(False), tmp_path)

@@ -4,7 +4,8 @@ import argparse
 import dataclasses
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
 
 _PREVIEW_CHARACTERS = 60
 _SHOWN_PASSES = 12
+_FILE_HELP = "a file, folder or glob of records; may be repeated"
+_KEY_HELP = "the key's columns, if named otherwise here"
 
 
 def register(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -43,10 +46,18 @@ def register(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     what = find.add_mutually_exclusive_group(required=True)
     what.add_argument("--text", action="append", help="a value of the key's field; may be repeated")
     what.add_argument("--record", action="append", type=_record, metavar="JSON", help="a record; may be repeated")
-    what.add_argument("--file", metavar="PATH", help="a file, folder or glob of records")
-    find.add_argument("--key", action="append", metavar="COLUMN", help="the key's columns, if named otherwise here")
+    what.add_argument("--file", action="append", metavar="PATH", help=_FILE_HELP)
+    find.add_argument("--key", action="append", metavar="COLUMN", help=_KEY_HELP)
     find.add_argument("--limit", type=_count, metavar="N", help="list N matches (default: 20; all with --json)")
     inputs.add_reading_options(find)
+
+    show = add("show", _show, "print the records of some optimizer steps", "Exits with 1 if the files lack any.")
+    about = "from step A up to B, which is left out; or one step"
+    show.add_argument("--steps", required=True, type=_steps, metavar="A:B", help=about)
+    show.add_argument("--file", required=True, action="append", metavar="PATH", help=_FILE_HELP)
+    show.add_argument("--key", action="append", metavar="COLUMN", help=_KEY_HELP)
+    show.add_argument("--jsonl", action="store_true", help="print each record whole, as a line of JSON")
+    inputs.add_reading_options(show)
 
     more = "Every checkpoint at or below the log folder's parent is kept. Removes nothing without --delete."
     prune = add("prune", _prune, "remove the segments that no checkpoint or live run needs", more)
@@ -76,6 +87,13 @@ def _count(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError("give a whole number, 0 or more")
     return int(text)
+
+
+def _steps(text: str) -> tuple[int, int]:
+    start, colon, stop = text.partition(":")
+    if not start.isdecimal() or (colon and not stop.isdecimal()):
+        raise argparse.ArgumentTypeError("give the first step and the one after the last, as in 1180:1230")
+    return int(start), int(stop) if colon else int(start) + 1
 
 
 def _info(arguments: argparse.Namespace) -> int:
@@ -119,7 +137,7 @@ def _say_passes(passes: Sequence["PassInfo"]) -> None:
     hidden = range(_SHOWN_PASSES // 2, len(passes) - _SHOWN_PASSES // 2)
     for number, each in enumerate(passes):
         if number not in hidden:
-            steps = f"steps {each.first_step:,} to {each.last_step:,}"
+            steps = f"{'batches' if each.counts_batches else 'steps'} {each.first_step:,} to {each.last_step:,}"
             _field(f"pass {each.pass_index}", f"{counted(each.digests, 'digest')}, {steps}")
         elif number == hidden[0]:
             _field("...", f"{len(hidden):,} more; --json lists them")
@@ -146,7 +164,7 @@ def _verify(arguments: argparse.Namespace) -> int:
 def _find(arguments: argparse.Namespace) -> int:
     from torch_dedup.wal import find, find_text
 
-    records: Any = arguments.text or arguments.record or inputs.open_files([arguments.file], arguments)
+    records: Any = arguments.text or arguments.record or inputs.open_files(arguments.file, arguments)
     if arguments.text and arguments.key:
         raise SourceError("--text has no columns. Leave out --key, or use --record.")
     with _progress("records") as progress:
@@ -161,11 +179,7 @@ def _find(arguments: argparse.Namespace) -> int:
     if arguments.text and any(_is_json(text) for text, hit in zip(records, found.trained, strict=True) if not hit):
         notes.append("--text matches text only. For a number or a list, give the record with --record.")
     if arguments.json:
-        columns = zip(
-            *(c.tolist() for c in (rows, found.pass_index[rows], found.step[rows], found.log[rows])),
-            strict=True,
-        )
-        matches = [{"row": r, "pass_index": p, "step": s, "log": found.logs[n]} for r, p, s, n in columns]
+        matches = [_match(found, row, *place) for row, place in zip(rows.tolist(), _places(found, rows), strict=True)]
         _print_json({"records": total, "trained": trained, "matches": matches, "notes": notes})
     else:
         shown = rows.tolist() if arguments.file else list(range(total))
@@ -175,6 +189,18 @@ def _find(arguments: argparse.Namespace) -> int:
         for note in notes:
             _say(f"note: {note}")
     return 0 if trained else 1
+
+
+def _places(found: "Found", rows: Iterable[int]) -> list[tuple[str | None, int]]:
+    """Each record's file, and its row there."""
+    files, starts = [None, *found.files], [0, *found.files.values()]
+    numbers = ((bisect_right(starts, row) - 1, int(row)) for row in rows)
+    return [(files[number], row - starts[number]) for number, row in numbers]
+
+
+def _match(found: "Found", row: int, file: str | None, file_row: int) -> dict[str, Any]:
+    when = {name: getattr(found, name)[row].item() for name in ("pass_index", "step", "counts_batches")}
+    return {"row": row, "file": file, "file_row": file_row, **when, "log": found.logs[found.log[row]]}
 
 
 def _is_json(text: str) -> bool:
@@ -187,11 +213,11 @@ def _is_json(text: str) -> bool:
 def _records_at(records: Any, rows: list[int]) -> list[Any]:
     import numpy as np
 
-    from torch_dedup.wal.lookup import read_chunks
+    from torch_dedup.wal.records import read_chunks
 
     wanted = np.array(rows, np.int64)
     picked: list[Any] = []
-    for chunk in read_chunks(records) if rows else ():
+    for _, _, chunk in read_chunks(records) if rows else ():
         here = wanted < len(chunk)
         picked += chunk.take(wanted[here]).records()
         wanted = wanted[~here] - len(chunk)
@@ -201,18 +227,56 @@ def _records_at(records: Any, rows: list[int]) -> list[Any]:
 
 
 def _say_matches(found: "Found", rows: list[int], records: list[Any]) -> None:
-    table = [["row", "trained", "pass", "step", "log", "record"]] if rows else []
-    for row, record in zip(rows, records, strict=True):
-        text = record if isinstance(record, str) else json.dumps(record, ensure_ascii=False, default=str)
-        preview = text if len(text) <= _PREVIEW_CHARACTERS else f"{text[: _PREVIEW_CHARACTERS - 3]}..."
-        when = ["no", "-", "-", "-"]
+    table = []
+    for row, (file, file_row), record in zip(rows, _places(found, rows), records, strict=True):
+        line = {"file": str(file), "row": f"{file_row:,}", "trained": "no", "pass": "-", "step": "-", "log": "-"}
         if found.trained[row]:
-            when = ["yes", f"{found.pass_index[row]:,}", f"{found.step[row]:,}", found.logs[found.log[row]]]
-        table.append([f"{row:,}", *when, preview])
-    for line in table if len(found.logs) == 1 else ():
-        del line[4]
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for line in table:
+            line |= {"trained": "yes", "pass": f"{found.pass_index[row]:,}", "step": f"{found.step[row]:,}"}
+            line["log"] = found.logs[found.log[row]]
+        for column, values in (("file", found.files), ("log", found.logs)):
+            if len(values) <= 1:
+                del line[column]
+        table.append(line | {"record": _preview(record)})
+    _say_table(table)
+
+
+@inputs.naming_flags()
+def _show(arguments: argparse.Namespace) -> int:
+    from torch_dedup.wal import show
+
+    files = inputs.open_files(arguments.file, arguments)
+    start, stop = arguments.steps
+    with _progress("records") as progress:
+        shown = show(arguments.path, start, stop, files, key=arguments.key, search=arguments.wal_dir, progress=progress)
+    if arguments.json:
+        _print_json({"records": list(map(vars, shown.records)), "missing": shown.missing})
+    elif arguments.jsonl:
+        for each in shown.records:
+            _print_json(vars(each))
+    else:
+        table = []
+        for each in shown.records:
+            steps = f"{each.steps[0]:,}" + f" to {each.steps[-1]:,}" * (len(each.steps) > 1)
+            table.append(
+                {"step": steps, "file": str(each.file), "row": f"{each.row:,}", "record": _preview(each.record)}
+            )
+        _say_table(table)
+        _say(f"{counted(len(shown.records), 'record')} in steps {start}:{stop}")
+    if shown.missing and not arguments.json:
+        lack = f"The files lack {counted(shown.missing, 'record')} of these steps"
+        print(f"{lack}. Name all that the run read, with the same reading options.", file=sys.stderr)
+    return 1 if shown.missing else 0
+
+
+def _preview(record: Any) -> str:
+    text = record if isinstance(record, str) else json.dumps(record, ensure_ascii=False, default=str)
+    return text if len(text) <= _PREVIEW_CHARACTERS else f"{text[: _PREVIEW_CHARACTERS - 3]}..."
+
+
+def _say_table(rows: list[dict[str, str]]) -> None:
+    lines = [list(rows[0]), *(list(row.values()) for row in rows)] if rows else []
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
         _say("  ".join([*(cell.rjust(width) for cell, width in zip(line[:-1], widths, strict=False)), line[-1]]))
 
 
@@ -259,4 +323,4 @@ def _field(name: str, value: str) -> None:
 
 
 def _print_json(value: Any) -> None:
-    print(json.dumps(value))
+    print(json.dumps(value, default=str))

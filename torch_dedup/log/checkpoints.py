@@ -161,7 +161,7 @@ def _load(checkpoint: Folder) -> Any:
         if file is None:
             raise LogError(f"{checkpoint.location} is a checkpoint that lacks a file, or is still being written.")
         opened = file.parent.open(file.name)
-    if file.name not in (STATE_FILE, _TRAINER_STATE):
+    if not file.name.endswith(".json"):
         return _load_saved(file, opened)
     try:
         with opened:

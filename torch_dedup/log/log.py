@@ -37,7 +37,7 @@ from torch_dedup.log.reader import (
     read_frames,
 )
 from torch_dedup.log.recovery import SAVED, find_in, locate, only_end, parse_snapshot
-from torch_dedup.log.segments import Segments
+from torch_dedup.log.segments import Segments, end_launch
 from torch_dedup.log.storage import Folder, StrPath, reaching
 from torch_dedup.log.writers import FileWriter, ObjectWriter, Writer
 
@@ -83,6 +83,11 @@ class Log:
     @property
     def key(self) -> str:
         return self._contents.key
+
+    @property
+    def compacted_before(self) -> int:
+        """Passes before this one hold only each digest's first commit."""
+        return self._contents.compacted_before
 
     @property
     def is_remote(self) -> bool:
@@ -216,6 +221,8 @@ class Log:
         self._check_open()
         if not 0 <= operator.index(pass_index) < 1 << 63:
             raise LogError(f"Passes are numbered from 0, and this one is {pass_index}.")
+        if self._writer is not None and self._buffer_pass is None:
+            end_launch(self._writer.run)
         self._cut_short()
         self._buffer_pass = int(pass_index)
 

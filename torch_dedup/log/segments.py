@@ -1,11 +1,12 @@
 """The segments in a folder, and the chains that their headers form."""
 
 import math
+import os
 import re
 import secrets
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from datetime import UTC, datetime
 from typing import BinaryIO, NamedTuple
 
 from torch_dedup.errors import LogError
@@ -30,9 +31,30 @@ _NAME = re.compile(r"\d{8}T\d{6}-[0-9a-f]{12}-\d{6,}\.meta\.dedup")
 _USUAL_HEADER_BYTES = 4096
 
 
+# The runs that this process began before any of them committed a step are one launch: a trainer's loaders.
+_launch: dict[str, Iterator[int]] = {}  # Its name, and its runs' numbers.
+os.register_at_fork(after_in_child=_launch.clear)
+
+
 def new_run() -> str:
+    """The launch's name, which sorts by time, and two digits for the run."""
+    for name, numbers in list(_launch.items()):
+        if (number := next(numbers, None)) is not None:
+            return f"{name}{number:02x}"
+    now = datetime.now(UTC)
     # `secrets`, because a trainer seeds `random`, and no two runs may ever share a name.
-    return f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{secrets.token_hex(6)}"
+    name = f"{now:%Y%m%dT%H%M%S}-{now.microsecond:05x}{secrets.randbits(20):05x}"
+    _launch.clear()
+    _launch[name] = iter(range(1, 256))
+    return f"{name}00"
+
+
+def end_launch(run: str) -> None:
+    _launch.pop(launch_of(run), None)
+
+
+def launch_of(run: str) -> str:
+    return run[:-2]
 
 
 def segment_name(run: str, index: int) -> str:

@@ -1,14 +1,17 @@
 """A folder on a disk or an object store, and the locks that show which of its files are in use."""
 
+import errno
 import fcntl
 import os
 import re
+import secrets
 import socket
 import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from io import BytesIO
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from xxhash import xxh3_64_hexdigest
@@ -128,6 +131,20 @@ class Folder:
             return file.read(size)
 
     def put(self, name: str, data: bytes) -> None:
+        """The file appears whole or not at all, and is durable."""
+        if not self.remote:
+            partial = f"{self.path}/.{secrets.token_hex(8)}.partial"
+            try:
+                with open(partial, "xb") as file:
+                    file.write(data)
+                    file.flush()
+                    os.fsync(file.fileno())
+                os.replace(partial, f"{self.path}/{name}")
+            finally:
+                with suppress(OSError):
+                    os.unlink(partial)
+            sync_entries(self.path)
+            return
         # The object stores need no folders, and would make a mistyped bucket.
         if not self.fs.async_impl:
             self._ask("makedirs", self.path, exist_ok=True)
@@ -199,6 +216,22 @@ def _drop_claims() -> None:
 
 
 os.register_at_fork(after_in_child=_drop_claims)
+
+
+def sync_entries(folder: str) -> None:
+    """Makes a new file's name durable, and those of the folders above it, which may be as new."""
+    path = Path(folder).resolve()
+    for each in (path, *path.parents):
+        try:
+            descriptor = os.open(each, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            # Some folders cannot be opened, and some file systems cannot sync one.
+            if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
+                raise
 
 
 def host_id() -> str:

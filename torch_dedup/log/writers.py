@@ -5,7 +5,6 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from torch_dedup.errors import LogError
@@ -21,7 +20,7 @@ from torch_dedup.log.format import (
 )
 from torch_dedup.log.reader import Extent, memory_extent, read_frames
 from torch_dedup.log.segments import Segment, mark_name, new_run, segment_name
-from torch_dedup.log.storage import Claim, Folder, host_id
+from torch_dedup.log.storage import Claim, Folder, host_id, sync_entries
 
 _WRITE_BYTES = 1 << 18
 _SEAL_BYTES = 16 << 20
@@ -130,7 +129,7 @@ class FileWriter(Writer):
             # What a killed run wrote, or what was just copied here, may be in the page cache only.
             with suppress(OSError):
                 os.fsync(self._parent.descriptor)
-            _sync_entries(self.folder.path)
+            sync_entries(self.folder.path)
 
     def extents(self) -> list[Extent]:
         *history, waiting = super().extents()
@@ -181,7 +180,7 @@ class FileWriter(Writer):
                 "it. Resume from a checkpoint that `torch-dedup log verify` accepts."
             )
         if self.segment != self._own.header.name:
-            _sync_entries(self.folder.path)
+            sync_entries(self.folder.path)
         self.segment, self._synced, self._unsynced = self._own.header.name, self._end, []
         with suppress(OSError):  # The mark only helps to tell damage from a torn tail.
             if self._mark is None:
@@ -199,22 +198,6 @@ def _write_all(descriptor: int, data: bytes, offset: int) -> None:
     while view:
         written = os.pwrite(descriptor, view, offset)
         view, offset = view[written:], offset + written
-
-
-def _sync_entries(folder: str) -> None:
-    """Makes a new file's name durable, and those of the folders above it, which may be as new."""
-    path = Path(folder).resolve()
-    for each in (path, *path.parents):
-        try:
-            descriptor = os.open(each, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-        except OSError as error:
-            # Some folders cannot be opened, and some file systems cannot sync one.
-            if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
-                raise
 
 
 class _Upload(NamedTuple):

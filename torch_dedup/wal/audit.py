@@ -28,6 +28,7 @@ class PassInfo:
     digests: int
     first_step: int
     last_step: int
+    counts_batches: bool  # Version 1 did; otherwise these are optimizer steps.
 
 
 @dataclass(frozen=True)
@@ -123,13 +124,13 @@ def _whole(value: Any) -> int | None:
 
 
 def _passes(history: Iterable[Block], progress: Progress) -> list[PassInfo]:
-    passes: dict[int, PassInfo] = {}
+    passes: dict[tuple[int, bool], PassInfo] = {}
     for block in history:
-        index, count, steps = block.pass_index, len(block.digests), block.steps
+        index, old, count, steps = block.pass_index, not block.optimizer_steps, len(block.digests), block.steps
         if not count:
             continue
-        before = passes.get(index) or PassInfo(index, 0, int(steps[0]), 0)
-        passes[index] = PassInfo(index, before.digests + count, before.first_step, int(steps[-1]))
+        before = passes.get((index, old)) or PassInfo(index, 0, int(steps[0]), 0, old)
+        passes[index, old] = PassInfo(index, before.digests + count, before.first_step, int(steps[-1]), old)
         progress(count)
     return list(passes.values())
 

@@ -1,8 +1,8 @@
 """Whether a checkpoint was trained on given records, and at which step."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,10 +13,10 @@ from torch_dedup.log.history import named_logs
 from torch_dedup.log.log import Log
 from torch_dedup.log.storage import StrPath
 from torch_dedup.wal.audit import Progress, no_progress
+from torch_dedup.wal.records import as_records, matching_key, read_chunks
 
 if TYPE_CHECKING:
     from torch_dedup.hashing import Key
-    from torch_dedup.sources.chunks import Chunk
 
 
 @dataclass(frozen=True)
@@ -25,10 +25,12 @@ class Found:
 
     trained: NDArray[np.bool_]
     pass_index: NDArray[np.int64]
-    step: NDArray[np.int64]
+    step: NDArray[np.int64]  # The optimizer step, unless `counts_batches`.
     log: NDArray[np.int64]  # An index into `logs`.
     logs: list[str]  # The loaders of a checkpoint, or the runs of a folder.
     notes: list[str]
+    counts_batches: NDArray[np.bool_]  # True where version 1 logged the record.
+    files: dict[str, int] = field(default_factory=dict)  # Where each file's records begin.
 
 
 def find(
@@ -44,20 +46,21 @@ def find(
     They are digested with the log's own key. Pass `key` if that is a function, or if the fields have other
     names here.
     """
-    if isinstance(records, dict):
-        raise DigestError("`records` is one record. Put it in a list.")
-    if isinstance(records, Iterator):
-        records = list(records)  # Each key of the logs reads them once.
+    records = as_records(records)
+    files: dict[str, int] = {}
 
     def digests(description: str) -> NDArray[np.uint64]:
-        matching = _matching_key(description, key)
-        parts = [np.empty(0, np.uint64)]
-        for chunk in read_chunks(records):
+        matching = matching_key(description, key)
+        parts, count = [np.empty(0, np.uint64)], 0
+        for file, _, chunk in read_chunks(records):
+            if file is not None:
+                files.setdefault(file, count)
             parts.append(chunk.digests(matching))
+            count += len(chunk)
             progress(len(chunk))
         return np.concatenate(parts)[None]
 
-    return _look_up(named_logs(path, search), digests, progress, [])
+    return replace(_look_up(named_logs(path, search), digests, progress, []), files=files)
 
 
 def find_text(
@@ -74,7 +77,7 @@ def find_text(
     notes = []
 
     def digests(description: str) -> NDArray[np.uint64]:
-        key = _matching_key(description, None)
+        key = matching_key(description, None)
         fields: Any = getattr(key, "fields", key)
         if fields is None:
             notes.append(
@@ -87,13 +90,6 @@ def find_text(
         return digest_records([{fields[0]: text} for text in wanted], key)[None]
 
     return _look_up(named_logs(path, search), digests, progress, notes)
-
-
-def read_chunks(records: Iterable[Any] | StrPath) -> Iterator["Chunk"]:
-    from torch_dedup.sources.adapt import as_source
-    from torch_dedup.sources.base import Shard
-
-    return as_source(records).chunks(Shard(whole=True))
 
 
 def _look_up(
@@ -120,17 +116,19 @@ def _look_up(
     merged = answers[0]
     for answer in answers[1:]:
         merged = np.where(merged[0] >= 0, merged, answer)
-    number, pass_index, step = merged
-    return Found(number >= 0, pass_index, step, number, [name for name, _ in logs], notes)
+    number, pass_index, counts_batches, step = merged
+    if old := np.count_nonzero(counts_batches > 0):
+        notes.append(f"torch_dedup 0.1 logged {old:,} of these, and its steps count batches, not optimizer steps.")
+    return Found(number >= 0, pass_index, step, number, [name for name, _ in logs], notes, counts_batches > 0)
 
 
 def _first_commits(digests: NDArray[np.uint64], logs: list[tuple[int, Log]], progress: Progress) -> NDArray[np.int64]:
-    """Three rows: the log, the pass and the step."""
+    """Four rows: the log, the pass, whether the step counts batches, and the step."""
     from torch_dedup.tables import DigestMap
 
     waiting = DigestMap()
     first_rows = waiting.setdefault(digests, np.arange(len(digests)))
-    answer = np.full((3, len(digests)), -1)
+    answer = np.full((4, len(digests)), -1)
     for number, log in logs:
         for block in log.read_own():
             rows = waiting.get(block.digests)
@@ -138,32 +136,7 @@ def _first_commits(digests: NDArray[np.uint64], logs: list[tuple[int, Log]], pro
             hits = hits[answer[0, rows[hits]] < 0]
             if len(hits):
                 rows, first = np.unique(rows[hits], return_index=True)
-                answer[:2, rows] = [[number], [block.pass_index]]
-                answer[2, rows] = block.steps[hits[first]]
+                answer[:3, rows] = [[number], [block.pass_index], [not block.optimizer_steps]]
+                answer[3, rows] = block.steps[hits[first]]
             progress(len(block.digests))
     return answer[:, first_rows]
-
-
-def _matching_key(description: str, given: "Key") -> "Key":
-    """A key that makes the digests that the described one made."""
-    from torch_dedup.hashing import describe_key, key_form
-    from torch_dedup.hashing.naming import normalized_like, parse_key
-
-    try:
-        logged = parse_key(description)
-    except DigestError:
-        if given is None:
-            raise
-        if describe_key(given) == description:
-            return given
-    else:
-        if given is None:
-            return logged
-        if not callable(given) and hasattr(logged, "fields"):
-            given = normalized_like(given, description)
-        if key_form(given) == key_form(logged):
-            return given
-    raise DigestError(
-        f"The log's key is {description}, and digests by {describe_key(given)} would never match it. Give "
-        "a key of the same form."
-    )
