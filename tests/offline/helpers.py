@@ -9,12 +9,12 @@ import pyarrow.parquet as pq
 from torch_dedup.offline import outputs
 from torch_dedup.sources.adapt import as_source
 from torch_dedup.sources.base import Shard
-from torch_dedup.sources.formats import ipc, lines, parquet
+from torch_dedup.sources.formats import delimited, ipc, json_file, lines, parquet, tar
 
 
 def shrink(patch, chunk=500, piece=2000, segment=1500):
     """Makes small files span many chunks, pieces and segments. `patch` is a `setattr`."""
-    for module in ipc, lines, parquet:
+    for module in delimited, ipc, json_file, lines, parquet, tar:
         patch(module, "CHUNK_BYTES", chunk)
     for module in ipc, lines:
         patch(module, "PIECE_BYTES", piece)

@@ -139,7 +139,7 @@ def test_json_lines_are_copied_as_they_stand(tmp_path):
 
 
 def test_parquet_keeps_its_types_and_metadata(tmp_path, monkeypatch):
-    shrink(monkeypatch.setattr)
+    shrink(monkeypatch.setattr, segment=1000)
     columns = {f"c{n}": pa.array(range(200), pa.int16()) for n in range(20)}
     columns["image"] = [{"bytes": bytes([n]), "sizes": [n, None]} for n in range(200)]
     columns["label"] = pa.array(["a", "b"] * 100).dictionary_encode()

@@ -1,14 +1,15 @@
 import json
 import random
+from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
-from tests.offline.helpers import chunks_of, digests_of, shrink
+from tests.offline.helpers import shrink
+from tests.sources.reading import digests_of, read_chunks
 from torch_dedup import FileSource, digest, normalized_text
 from torch_dedup.errors import SourceError
-from torch_dedup.sources.formats import json_scan
 
 NUMBERS = "0 -0 7 -12 9007199254740993 8999999999999999999 -9223372036854775808 9223372036854775808 1" + "0" * 30
 FLOATS = "1.0 -0.0 0.1 1e2 1E+2 2.5e-3 1e400 -1e400 1e-400 4.9e-324 0.30000000000000004 NaN -Infinity"
@@ -51,27 +52,40 @@ def test_records_and_digests_are_those_of_json_loads(source):
         assert json.dumps(list(read)) == json.dumps(records)
         for key in None, "k", ["v", "k"]:
             assert digests_of(read, key) == [digest(record, key) for record in records], (kind, key)
-        assert chunks_of(read)[0].digests_without(["k"]).tolist() == [digest({"v": r["v"]}) for r in records]
 
 
-def test_the_scanner_accepts_no_line_that_json_loads_refuses():
-    generator, lines = random.Random(1), []
-    for number in range(20_000):
+def test_a_damaged_line_gives_what_json_loads_gives_or_is_bad(source):
+    generator, lines, records = random.Random(1), [], []
+    for number in range(10_000):
         line = list(random_json(generator, number))
         at = generator.randrange(len(line))
         line[at : at + generator.randrange(2)] = generator.choice(["", *'{}[]",:\\-+.0e1utn \t\x00\x0c'])
         lines.append("".join(line).strip() or "x")
-    data = np.frombuffer("\n".join(lines).encode(), "u1")
-    roots = json_scan.scan(data, json_scan.line_offsets(data)).roots
-    accepted = [line for line, root in zip(lines, roots, strict=True) if root >= 0]
-    assert 2000 < len(accepted) < 10_000
-    assert all(isinstance(json.loads(line), dict) for line in accepted)
+        with suppress(ValueError):
+            records.append(json.loads(lines[-1]))
+    with pytest.warns(UserWarning, match="skipped"):
+        chunks = read_chunks(source(*lines, on_bad_lines="skip"))
+    assert json.dumps([record for chunk in chunks for record in chunk.records()]) == json.dumps(records)
+    assert 1000 < len(records) == len(lines) - sum(chunk.bad_lines for chunk in chunks) < 5000
 
 
-def test_usual_lines_are_hashed_without_becoming_objects(source, monkeypatch):
+def test_numbers_and_escapes_are_those_of_json_loads(source):
+    generator = random.Random(2)
+    values = [r'"\ud800"', r'"\udc00\ud800"', r'"\ud83dx"', "NaN", "1e999", '1, "v": 2', "2.2250738585072011e-308"]
+    for _ in range(5000):
+        digits = generator.choice(["", "-"]) + str(generator.randrange(10 ** generator.randint(1, 25)))
+        values += digits, f"{digits}.{generator.getrandbits(70)}e{generator.randint(-340, 310)}"
+    values += [str(sign * 2**power + step) for sign in (1, -1) for power in (63, 64, 65) for step in (-1, 0, 1)]
+    lines = [f'{{"v": {value}}}' for value in values]
+    records = list(map(json.loads, lines))
+    assert repr(list(source(*lines))) == repr(records)
+    assert digests_of(source(*lines)) == list(map(digest, records))
+
+
+def test_lines_come_back_as_they_stand_and_as_arrow(source):
     records = [{"text": f"É\n{n}", "score": n / 3, "ids": [n, 2], "meta": {"ok": True, "no": None}} for n in range(9)]
-    (chunk,) = chunks_of(source(*map(json.dumps, records)))
-    monkeypatch.setattr(type(chunk), "_parse", None)
+    (chunk,) = read_chunks(source(*(json.dumps(record) + "\r\n" for record in records)))
+    assert chunk.take(np.array([7, 2])).lines() == [json.dumps(records[row]).encode() for row in (7, 2)]
     for key in None, "text", ["ids", "meta"], normalized_text("text"):
         assert chunk.digests(key).tolist() == [digest(record, key) for record in records]
     assert chunk.arrow().to_pylist() == records

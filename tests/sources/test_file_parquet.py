@@ -1,5 +1,7 @@
-"""Our own reader of text columns, against Arrow's."""
+"""Parquet and Arrow: damage, memory, encryption, and the images that `datasets` writes."""
 
+import base64
+import io
 import random
 
 import numpy as np
@@ -7,94 +9,42 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.offline.helpers import chunks_of, shrink
-from torch_dedup import FileSource
+from tests.offline.helpers import shrink
+from tests.sources.reading import digests_of, read_chunks
+from torch_dedup import FileSource, digest
 from torch_dedup.errors import SourceError
-from torch_dedup.sources.formats import parquet_text, snappy
-
-
-@pytest.fixture
-def rows_read(monkeypatch):
-    """Lets small columns take the fast way, and lists the sizes of the arrays that it gave."""
-    shrink(monkeypatch.setattr, chunk=5000)
-    monkeypatch.setattr(parquet_text, "MIN_COLUMN_BYTES", 0)
-    monkeypatch.setattr(parquet_text, "MIN_PAGE_BYTES", 0)
-    sizes, read = [], parquet_text.TextColumn.read
-
-    def counted(column, rows):
-        array = read(column, rows)
-        array.validate(full=True)
-        sizes.append(len(array))
-        return array
-
-    monkeypatch.setattr(parquet_text.TextColumn, "read", counted)
-    return sizes
-
-
-def prose(generator, words):
-    vocabulary = ["the ", "é", "a" * 70, "ab" * 9, "quick brown fox jumps over the lazy dog, twice over "]
-    return "".join(generator.choice([*vocabulary, str(generator.random())]) for _ in range(words))
+from torch_dedup.sources.formats import parquet
 
 
 def read_table(path, **options):
-    return pa.Table.from_batches([chunk.arrow() for chunk in chunks_of(FileSource(path, **options))])
+    return pa.Table.from_batches([chunk.arrow() for chunk in read_chunks(FileSource(path, **options))])
 
 
-def test_snappy_gives_what_arrow_does_and_stays_in_bounds_on_damage():
-    generator, codec = random.Random(0), pa.Codec("snappy")
-    for _ in range(1500):
-        text = prose(generator, generator.choice([0, 3, 30, 300])).encode() + generator.randbytes(
-            generator.randrange(300)
-        )
-        packed = bytearray(codec.compress(text, asbytes=True))
-        if generator.random() < 0.6:
-            at = generator.randrange(len(packed))
-            packed[at : at + generator.choice([1, 1, 999])] = generator.randbytes(1)
-        fenced = np.zeros(len(text) + 200, np.uint8)
-        if snappy.decompress(np.frombuffer(packed, np.uint8), fenced[100:-100]):
-            assert fenced[100:-100].tobytes() == codec.decompress(packed, len(text), asbytes=True)
-        else:
-            assert packed != codec.compress(text, asbytes=True)
-        assert not fenced[:100].any() and not fenced[-100:].any()
-
-
-def test_text_columns_are_those_that_arrow_reads_however_they_were_written(tmp_path, rows_read):
+def test_columns_are_those_that_arrow_reads_however_they_were_written(tmp_path, monkeypatch):
+    shrink(monkeypatch.setattr, chunk=5000)
+    monkeypatch.setattr(parquet, "_FEW_ROWS", 100)
     generator = random.Random(0)
-    for _ in range(60):
-        nulls, count = generator.choice([0, 0.1, 0.9]), generator.choice([1, 9, 700])
-        pool = [prose(generator, generator.randrange(9)) + "." for _ in range(generator.choice([1, 3, 500]))]
-        values = [pool[0]] + [None if generator.random() < nulls else generator.choice(pool) for _ in range(count)]
-        type = generator.choice([pa.string(), pa.large_string(), pa.binary(), pa.large_binary()])
-        schema = pa.schema([("ids", pa.list_(pa.string())), pa.field("text", type, nullable=bool(nulls))])
-        table = pa.table([[["x"]] * len(values), values], schema=schema.with_metadata({"a": "b"}))
-        options = {
-            "use_dictionary": [True, False],
-            "data_page_version": ["1.0", "2.0"],
-            "version": ["1.0", "2.6"],
-            "data_page_size": [2000, 1 << 20],
-            "dictionary_pagesize_limit": [2000, 1 << 20],
-            "write_page_checksum": [True, False],
+    for _ in range(40):
+        pool = [None, *("é" * generator.randrange(900) for _ in range(generator.choice([1, 3, 500])))]
+        values = generator.choices(pool, k=generator.choice([1, 9, 700]))
+        type = generator.choice([pa.string(), pa.large_string(), pa.binary(), pa.string_view()])
+        columns = {
+            "text": pa.array(values, type),
+            "list": pa.array([[value] for value in values], pa.list_(pa.string())),
+            "struct": pa.array([{"a": value} for value in values], pa.struct({"a": pa.string()})),
+            "map": pa.array([[("k", value)] for value in values], pa.map_(pa.string(), pa.string())),
+            "json": pa.array(['"x"'] * len(values), pa.json_()),
         }
+        options = {"use_dictionary": [True, False], "version": ["1.0", "2.6"], "data_page_size": [2000, 1 << 20]}
         chosen = {name: generator.choice(choices) for name, choices in options.items()}
-        pq.write_table(table, tmp_path / "a.parquet", write_batch_size=100, **chosen)
-        rows_read.clear()
+        pq.write_table(pa.table(columns, metadata={"a": "b"}), tmp_path / "a.parquet", **chosen)
         assert read_table(tmp_path).equals(pq.read_table(tmp_path / "a.parquet"), check_metadata=True), chosen
-        assert read_table(tmp_path, columns="text").equals(table.select(["text"])), chosen
-        assert sum(rows_read) == 2 * len(values) and len(rows_read) < 100, chosen
-
-
-def test_arrow_takes_over_in_the_middle_of_a_row_group(tmp_path, rows_read, monkeypatch):
-    monkeypatch.setattr(parquet_text, "MIN_PAGE_BYTES", 1 << 16)
-    table = pa.table({"n": range(5000), "text": [f"row number {n}" for n in range(5000)]})
-    pq.write_table(table, tmp_path / "a.parquet", data_page_size=1, write_batch_size=100)
-    assert read_table(tmp_path).equals(table)
-    assert 0 < sum(rows_read) < 5000
 
 
 @pytest.mark.parametrize("checksums", [False, True])
-def test_a_damaged_column_gives_what_arrow_gives_or_an_error(tmp_path, rows_read, monkeypatch, checksums):
+def test_a_damaged_column_gives_what_arrow_gives_or_an_error(tmp_path, checksums):
     generator, path = random.Random(0), tmp_path / "a.parquet"
-    table = pa.table({"text": [None if n % 7 == 0 else prose(generator, 2).encode() for n in range(300)]})
+    table = pa.table({"text": [None if n % 7 == 0 else f"row {generator.random()}".encode() for n in range(300)]})
     options = {"data_page_size": 500, "dictionary_pagesize_limit": 500, "write_batch_size": 20}
     pq.write_table(table, path, write_page_checksum=checksums, write_statistics=False, **options)
     whole, size = path.read_bytes(), pq.read_metadata(path).row_group(0).column(0).total_compressed_size
@@ -109,3 +59,93 @@ def test_a_damaged_column_gives_what_arrow_gives_or_an_error(tmp_path, rows_read
         else:
             assert ours.equals(table if checksums else pq.ParquetFile(path).read()), at
     assert errors > 20
+
+
+@pytest.mark.parametrize("small_rows", [5000, 30_000])
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("dictionary", [False, True])
+def test_chunks_stay_small_when_large_rows_follow_small_ones(tmp_path, monkeypatch, small_rows, nested, dictionary):
+    shrink(monkeypatch.setattr, chunk=50_000)
+    monkeypatch.setattr(parquet, "_MAX_SURPRISE_BYTES", 640_000)
+    values = ["x"] * small_rows + ["y" * 10_000] * 1000 + ["x"] * small_rows
+    table = pa.table({"id": range(len(values)), "v": [{"in": [value]} for value in values] if nested else values})
+    pq.write_table(table, tmp_path / "a.parquet", use_dictionary=dictionary)
+    chunks = read_chunks(FileSource(tmp_path, columns="v"))
+    assert pa.Table.from_batches(chunk.arrow() for chunk in chunks).equals(table.select(["v"]))
+    assert max(chunk.arrow().nbytes for chunk in chunks) < 700_000
+
+
+def test_the_size_of_a_piece_is_that_of_the_columns_read(tmp_path):
+    generator = random.Random(0)
+    table = pa.table({"text": [generator.randbytes(200) for _ in range(3000)], "ids": [[7] * 100] * 3000})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=2000)
+    for columns in ["text"], ["ids"], None:
+        source = FileSource(tmp_path, columns=columns)
+        for file, piece in source.pieces():
+            decoded = sum(chunk.arrow().nbytes for chunk in source.read_piece(file, piece))
+            assert source.piece_bytes(file, piece) == pytest.approx(decoded, rel=0.1)
+
+
+def test_an_encrypted_column_is_an_error_only_if_it_is_read(tmp_path):
+    from pyarrow.parquet import encryption
+
+    class Keys(encryption.KmsClient):
+        def wrap_key(self, key, name):
+            return base64.b64encode(key)
+
+    chosen = encryption.EncryptionConfiguration(footer_key="f", column_keys={"k": ["secret"]}, plaintext_footer=True)
+    factory = encryption.CryptoFactory(lambda _: Keys())
+    properties = factory.file_encryption_properties(encryption.KmsConnectionConfig(), chosen)
+    table = pa.table({"text": ["a", "b"], "secret": ["x", "y"]})
+    pq.write_table(table, tmp_path / "a.parquet", encryption_properties=properties)
+    assert list(FileSource(tmp_path, columns="text")) == [{"text": "a"}, {"text": "b"}]
+    with pytest.raises(SourceError, match=r"a\.parquet.*decrypt"):
+        list(FileSource(tmp_path))
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    import datasets
+    from PIL import Image
+
+    def picture(number):
+        Image.new("L", (1, 1), number % 3).save(data := io.BytesIO(), "png")
+        return {"bytes": data.getvalue(), "path": f"{number}.png"}
+
+    (tmp_path / "outside.png").write_bytes(picture(0)["bytes"])
+    outside = {"bytes": None, "path": str(tmp_path / "outside.png")}
+    rows = [
+        {"image": picture(n), "more": [{"view": picture(n + 1), "n": 1}], "linked": outside if n % 2 else None}
+        for n in range(12)
+    ]
+    image = datasets.Image()
+    features = {"image": image, "more": datasets.List({"view": image, "n": datasets.Value("int8")}), "linked": image}
+    return datasets.Dataset.from_list(rows, datasets.Features(features))
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "saved"])
+def test_images_have_the_digests_that_they_have_through_datasets(tmp_path, pictures, name):
+    from datasets.formatting import PythonFormatter
+
+    from torch_dedup import DedupIterableDataset
+    from torch_dedup.sources.huggingface_rows import StoredChunk, View
+
+    (pictures.to_parquet if name == "a.parquet" else pictures.save_to_disk)(tmp_path / name)
+    source = FileSource(tmp_path / name)
+    theirs = StoredChunk(pictures.data.to_batches()[0], View(pictures.features, PythonFormatter(pictures.features)))
+    for key, distinct in (None, 6), ("image", 3), ("more", 3), (["linked", "image"], 6):
+        assert digests_of(source, key) == theirs.digests(key).tolist()
+        assert len(list(DedupIterableDataset(pictures, key=key))) == len(set(digests_of(source, key))) == distinct
+    assert read_chunks(source)[0].take(np.array([4])).digests("image")[0] == digests_of(source, "image")[1]
+    assert [row["image"]["path"] for row in source] == [f"{n}.png" for n in range(12)]
+    assert len(set(digests_of(source, lambda row: row["image"]["path"]))) == 12
+    for key in None, "image":
+        assert digests_of(source.as_of_version_1(), key) == [digest(row, key) for row in source]
+
+
+def test_an_image_that_is_only_named_must_be_there(tmp_path, pictures):
+    pictures.to_parquet(tmp_path / "a.parquet")
+    (tmp_path / "outside.png").unlink()
+    assert len(set(digests_of(FileSource(tmp_path), "image"))) == 3
+    with pytest.raises(SourceError, match=r"a\.parquet: a row names .*outside\.png.*key="):
+        digests_of(FileSource(tmp_path))

@@ -7,7 +7,8 @@ import random
 
 import pytest
 
-from tests.offline.helpers import digests_of, shrink
+from tests.offline.helpers import shrink
+from tests.sources.reading import digests_of
 from torch_dedup import FileSource
 from torch_dedup.errors import SourceError
 

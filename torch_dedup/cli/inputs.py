@@ -25,6 +25,8 @@ _FLAGS = {
     "quoting=False": "--no-quoting",
     "quoting=True": "--quoting",
     "overwrite=True": "--overwrite",
+    "header=True": "--header",
+    "header=False": "--no-header",
     "header=": "--no-header",
     "quoting=": "--no-quoting",
     "skip_lines=": "--skip-lines",
@@ -60,6 +62,7 @@ def add_reading_options(parser: argparse.ArgumentParser) -> None:
     add("--encoding", default="utf-8", metavar="NAME", help="of CSV, JSONL and text (default: utf-8)")
     add("--skip-lines", type=int, default=0, metavar="N", help="lines to ignore at the top of each file")
     add("--delimiter", metavar="CHAR", help=r"of CSV cells; \t is a tab (default: found from the first rows)")
+    add("--header", action="store_const", const=True, help="the first CSV row names the columns, even if like data")
     add("--no-header", action="store_true", help="the first CSV row is data; columns are column_0, ...")
     add("--names", type=_names, metavar="A,B", help="the same, with these names for the columns")
     add = group.add_mutually_exclusive_group().add_argument
@@ -91,7 +94,7 @@ def open_files(paths: list[str], arguments: argparse.Namespace) -> "FileSource":
 def _layout(arguments: argparse.Namespace) -> dict[str, Any]:
     return {
         "delimiter": "\t" if arguments.delimiter == r"\t" else arguments.delimiter,
-        "header": arguments.names or not arguments.no_header,
+        "header": arguments.names or (False if arguments.no_header else arguments.header),
         "quoting": arguments.quoting,
         "skip_lines": arguments.skip_lines,
         "encoding": arguments.encoding,

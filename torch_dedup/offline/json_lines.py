@@ -3,7 +3,6 @@
 import json
 from datetime import date, time
 from decimal import Decimal
-from itertools import pairwise
 from uuid import UUID
 
 import pyarrow as pa
@@ -16,9 +15,7 @@ from torch_dedup.sources.formats.jsonl import JsonChunk
 def json_lines(chunk: Chunk) -> list[bytes]:
     """One line a row, without its end. Lines of a JSONL file stay as they are."""
     if isinstance(chunk, JsonChunk) and not chunk.projection:
-        data, offsets = chunk.text()
-        text = data.tobytes()
-        return [text[start:end].rstrip() for start, end in pairwise(offsets.tolist())]
+        return chunk.lines()
     try:
         records = (_with_times_as_text(chunk.batch) if isinstance(chunk, ArrowChunk) else chunk).records()
         # Half a surrogate pair has no UTF-8, and this spells it as JSON does.

@@ -1,7 +1,8 @@
 """Runs of records that are hashed together, and become Python objects only if they survive."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -13,19 +14,32 @@ from torch_dedup.errors import SourceError
 from torch_dedup.hashing import Key, digest_batch, digest_records
 
 # webdataset adds these to say where a sample was found, which is no part of what it is.
-_PROVENANCE = frozenset({"__key__", "__url__", "__local_path__"})
+PROVENANCE = frozenset({"__key__", "__url__", "__local_path__"})
 
 
 def samples_only(records: Sequence[Any]) -> Sequence[Any]:
     """Whole records as they are compared: without webdataset's notes of where they were found."""
-    if records and isinstance(records[0], Mapping) and "__key__" in records[0]:
-        return [{name: value for name, value in record.items() if name not in _PROVENANCE} for record in records]
-    return records
+    try:  # A quick look first, which runs no Python code for each record.
+        suspect = any(map(dict.__contains__, records, repeat("__url__")))
+    except TypeError:  # Not all are dicts.
+        suspect = any(issubclass(kind, Mapping) for kind in set(map(type, records)))
+    if not suspect:
+        return records
+    return [without_provenance(each) if isinstance(each, Mapping) and _is_sample(each) else each for each in records]
 
 
 def sample_columns(batch: pa.RecordBatch) -> pa.RecordBatch:
     names = batch.schema.names
-    return batch.select([name for name in names if name not in _PROVENANCE]) if "__key__" in names else batch
+    return batch.select([name for name in names if name not in PROVENANCE]) if _is_sample(names) else batch
+
+
+def without_provenance(sample: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in sample.items() if name not in PROVENANCE}
+
+
+def _is_sample(names: Container[str]) -> bool:
+    """Whether webdataset made the record. Other data may have a `__key__` that is part of what it is."""
+    return "__key__" in names and "__url__" in names
 
 
 class Chunk(ABC):

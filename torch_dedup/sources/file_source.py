@@ -1,25 +1,28 @@
-"""Records from Parquet, Arrow, JSONL, CSV, TSV and text files."""
+"""Records from Parquet, Arrow, JSON, CSV, TSV, text and tar files."""
 
 import codecs
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import tarfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager, suppress
+from copy import copy
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import pyarrow as pa
 
 from torch_dedup.errors import DedupError, SourceError
 from torch_dedup.sources.chunks import Chunk
 from torch_dedup.sources.formats import READERS
-from torch_dedup.sources.formats.base import DataFile, ReadOptions
+from torch_dedup.sources.formats.base import DECOMPRESSION_ERRORS, DataFile, ReadOptions
 from torch_dedup.sources.formats.listing import list_again, list_files, look_again
 from torch_dedup.threads import Pool
 
 PathLike = str | os.PathLike[str]
 T = TypeVar("T")
 
-_FORMAT_ALIASES = {"feather": "arrow", "ipc": "arrow", "json": "jsonl", "ndjson": "jsonl", "txt": "text"}
+_READ_ERRORS = OSError, UnicodeError, pa.ArrowException, tarfile.TarError, *DECOMPRESSION_ERRORS
+_FORMAT_ALIASES = {"feather": "arrow", "ipc": "arrow", "ndjson": "jsonl", "txt": "text"}
 
 
 class FileSource:
@@ -27,15 +30,19 @@ class FileSource:
 
     Args:
         paths: Files, folders, globs or fsspec URLs. They are listed now.
-        format: "parquet", "arrow", "jsonl", "csv", "tsv" or "text". By default each file's name tells.
+        format: "parquet", "arrow", "json", "jsonl", "csv", "tsv", "text" or "tar"; by default each file's name
+            tells. "documents" makes each file one record, `{"text", "path"}`.
         columns: Read only these.
         schema: Arrow types by column name. Without one, CSV cells are text and JSON is what
             `json.loads` sees.
+        field: The field of a JSON object that holds the list of records.
         delimiter: Of CSV cells. By default whichever of `,` `;` tab and `|` the first rows use.
-        header: Whether a CSV file's first row names its columns; or the names, for a file without one.
-        quoting: Whether `"` quotes CSV cells. By default it does, but doubtful quotes in a TSV are an error.
+        header: Whether a CSV file's first row names its columns; or the names, for a file without one. By
+            default it does, but a first row that looks like data is an error.
+        quoting: Whether `"` quotes CSV cells. By default it does, except in a TSV whose quotes are plainly text.
         skip_lines: Lines to ignore at the top of each CSV, JSONL or text file.
-        encoding: Of CSV, JSONL and text files.
+        encoding: Of CSV, JSON and text files.
+        on_bad_lines: "skip" leaves out, counts and reports the lines that cannot be read.
         storage_options: For the fsspec file system of a URL.
     """
 
@@ -46,24 +53,28 @@ class FileSource:
         format: str | None = None,
         columns: str | Sequence[str] | None = None,
         schema: pa.Schema | Mapping[str, pa.DataType | str] | None = None,
+        field: str | None = None,
         delimiter: str | None = None,
-        header: bool | Sequence[str] = True,
+        header: bool | Sequence[str] | None = None,
         quoting: bool | None = None,
         skip_lines: int = 0,
         encoding: str = "utf-8",
+        on_bad_lines: Literal["error", "skip"] = "error",
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         self.options = ReadOptions(
             columns=None if columns is None else _check_names("columns", columns),
             schema=None if schema is None else _check_schema(schema),
             delimiter=delimiter,
-            header=header if isinstance(header, bool) else _check_names("header", header),
+            header=header if header is None or isinstance(header, bool) else _check_names("header", header),
             quoting=quoting,
             skip_lines=skip_lines,
             encoding=_check_encoding(encoding),
+            records_field=field,
+            skip_bad_lines=on_bad_lines == "skip",
             storage_options=dict(storage_options or {}),
         )
-        if not isinstance(self.options.header, bool) and not any(self.options.header):
+        if isinstance(self.options.header, tuple) and not any(self.options.header):
             raise SourceError(f"header=[names] must name a column, and is {header!r}.")
         if delimiter is not None and (len(delimiter) != 1 or not delimiter.isascii() or delimiter in '"\r\n'):
             raise SourceError(f"delimiter= must be one ASCII character, such as ';', not {delimiter!r}.")
@@ -71,15 +82,24 @@ class FileSource:
             raise SourceError(f"quoting= must be True, False or None, not {quoting!r}.")
         if skip_lines < 0:
             raise SourceError(f"skip_lines= must not be negative, and is {skip_lines}.")
+        if field is not None and not isinstance(field, str):
+            raise SourceError(f"field= must be the name of one field, not {field!r}.")
+        if on_bad_lines not in ("error", "skip"):
+            raise SourceError(f"on_bad_lines= must be 'error' or 'skip', not {on_bad_lines!r}.")
         format = format and _FORMAT_ALIASES.get(format.lower(), format.lower())
         if format is not None and format not in READERS:
             raise SourceError(f"There is no format {format!r}. Pass one of {', '.join(READERS)} as format=.")
         patterns = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+        if isinstance(paths, Set):  # Its order differs from process to process.
+            patterns.sort(key=os.fspath)
         if not patterns:
             raise SourceError("The list of paths is empty. Name a file, a folder or a glob.")
         listed = (list_files(os.fspath(each), format, self.options.storage_options) for each in patterns)
         self.files = list({file.path: file for files in listed for file in files}.values())
-        self._pieces = dict(zip(self.files, _for_each(self._count_pieces, self.files), strict=True))
+        if field is not None and not any(file.format in ("json", "jsonl") for file in self.files):
+            raise SourceError(f"field= is for JSON files, and {self.files[0].path} is none. Choose with columns=.")
+        self._piece_sizes: dict[DataFile, list[int]] = {}
+        _for_each(self._measure, self.files)
 
     def __repr__(self) -> str:
         others = f" and {len(self.files) - 1} more" if len(self.files) > 1 else ""
@@ -94,23 +114,49 @@ class FileSource:
         """Every file as it is now, once for each piece of it, in order."""
         listed = list_again(self.files, self.options.storage_options)
         files = _for_each(lambda file: listed.get(file) or self._look_again(file), self.files)
-        counts = {file: self._pieces[file] if file in self._pieces else self._count_pieces(file) for file in files}
-        self.files, self._pieces = files, counts
-        return [(file, piece) for file, count in counts.items() for piece in range(count)]
+        sizes = dict(zip(files, _for_each(self._measure, files), strict=True))
+        self.files, self._piece_sizes = files, sizes
+        return [(file, piece) for file in files for piece in range(len(sizes[file]))]
+
+    def piece_bytes(self, file: DataFile, piece: int) -> int:
+        """An estimate of the piece's size once it is decoded, the same in every process."""
+        return self._measure(file)[piece]
 
     def read_piece(self, file: DataFile, piece: int, needed: Sequence[str] | None = None) -> Iterator[Chunk]:
-        """The piece's records, decoded in the calling thread. Columns that are not `needed` may be absent."""
-        options = replace(self.options, needed=frozenset(needed or ()))
-        with _naming(file):
-            yield from filter(len, READERS[file.format].read(file, piece, options))
+        """The piece's records, read in the calling thread, or an error if the file is no longer as it was listed.
 
-    def _count_pieces(self, file: DataFile) -> int:
-        with _naming(file):
-            return READERS[file.format].count_pieces(file, self.options)
+        Columns that are not `needed` may be absent. A chunk is empty only if it counts bad lines.
+        """
+        options = replace(self.options, needed=frozenset(needed or ()))
+        with _reading(file):
+            for chunk in READERS[file.format].read(file, piece, options):
+                file.check_unchanged()
+                if len(chunk) or chunk.bad_lines:
+                    yield chunk
+                    file.check_unchanged()  # To touch a mapped file that has shrunk would kill the process.
+
+    def as_of_version_1(self) -> "FileSource":
+        """A copy whose digests are those in a version 1 log, for a run that continues one. Not public.
+
+        There a `datasets` image counts with its path, and a `__key__` never counts. A first row that looks like data
+        is the header, and a JSON object that holds records is one record.
+        """
+        source = copy(self)
+        source.options = replace(self.options, version_1=True)
+        return source
+
+    def _measure(self, file: DataFile) -> list[int]:
+        if (sizes := self._piece_sizes.get(file)) is None:
+            with _reading(file):
+                sizes = READERS[file.format].piece_sizes(file, self.options)
+            self._piece_sizes[file] = sizes
+        return sizes
 
     def _look_again(self, file: DataFile) -> DataFile:
-        with _naming(file):
+        try:
             return look_again(file, self.options.storage_options)
+        except OSError as error:
+            raise SourceError(f"{file.path} was listed, and is no longer there to read ({error!r}).") from error
 
 
 def _for_each(function: Callable[[DataFile], T], files: Sequence[DataFile]) -> list[T]:
@@ -121,14 +167,17 @@ def _for_each(function: Callable[[DataFile], T], files: Sequence[DataFile]) -> l
 
 
 @contextmanager
-def _naming(file: DataFile) -> Iterator[None]:
+def _reading(file: DataFile) -> Iterator[None]:
+    """Makes errors name the file, and blames a change of the file before its content."""
     try:
+        file.check_unchanged()
         yield
-    except DedupError:
-        raise
+        file.check_unchanged()
     except Exception as error:
+        with suppress(OSError):
+            file.check_unchanged()
         # Each of fsspec's file systems has errors of its own.
-        if file.is_local and not isinstance(error, OSError | UnicodeError | pa.ArrowException):
+        if isinstance(error, DedupError | Warning) or (file.is_local and not isinstance(error, _READ_ERRORS)):
             raise
         kind = f"{file.compression}-compressed {file.format}" if file.compression else file.format
         raise SourceError(

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from typing import Protocol
 
 from torch_dedup.sources.chunks import Chunk
-from torch_dedup.sources.formats import delimited, ipc, jsonl, parquet, text
+from torch_dedup.sources.formats import delimited, documents, ipc, json_file, jsonl, parquet, tar, text
 from torch_dedup.sources.formats.base import DataFile, ReadOptions
 
 
 class Reader(Protocol):
-    def count_pieces(self, file: DataFile, options: ReadOptions) -> int:
-        """Into how many pieces the file is cut. Each can be read without the others."""
+    def piece_sizes(self, file: DataFile, options: ReadOptions) -> list[int]:
+        """Cuts the file into pieces that can each be read without the others, and estimates their decoded sizes."""
 
     def read(self, file: DataFile, piece: int, options: ReadOptions) -> Iterator[Chunk]: ...
 
@@ -18,8 +18,11 @@ class Reader(Protocol):
 READERS: dict[str, Reader] = {
     "arrow": ipc,
     "csv": delimited,
+    "documents": documents,
+    "json": json_file,
     "jsonl": jsonl,
     "parquet": parquet,
+    "tar": tar,
     "text": text,
     "tsv": delimited,
 }

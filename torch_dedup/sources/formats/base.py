@@ -1,28 +1,38 @@
-"""What every reader is given, and the chunk that most of them yield."""
+"""What every reader is given: a file, the options, and the file's bytes."""
 
+import io
+import lzma
 import os
+import sys
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from torch_dedup.errors import DigestError, SourceError
-from torch_dedup.hashing import Key
-from torch_dedup.sources.chunks import ArrowChunk
+from torch_dedup.errors import SourceError
+from torch_dedup.sources.formats.storage import RemoteFile, Version, check_local
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 CHUNK_BYTES = 2 << 20
 PIECE_BYTES = 16 << 20
 FILES_MIXED = 16  # A shuffle mixes the pieces of this many files at a time, whose footers stay in memory.
+DECOMPRESSION_ERRORS = EOFError, lzma.LZMAError, zstd.ZstdError
+_COMPRESSION_RATIO = 4  # Usual for text.
+_REQUEST_BYTES = 8 << 20
+_MOST_WARNINGS = 10
 
 
 class DataFile(NamedTuple):
     path: str  # An absolute path, or a URL.
     size: int
-    stamp: str  # The time of the last change, or the ETag.
+    stamp: str  # Changes with the content: the ETag, or the mtime and ctime. Copies of a file have other stamps.
     format: str
     compression: str | None
     partition: tuple[tuple[str, str | None], ...] = ()  # Columns that are in its folders' names.
@@ -31,35 +41,52 @@ class DataFile(NamedTuple):
     def is_local(self) -> bool:
         return os.path.isabs(self.path)
 
+    @property
+    def version(self) -> Version:
+        return Version(self.size, self.stamp)
+
+    @property
+    def decompressed_size(self) -> int:
+        """An estimate."""
+        return self.size * _COMPRESSION_RATIO if self.compression else self.size
+
+    def check_unchanged(self) -> None:
+        if self.is_local:  # `RemoteFile` checks each of its reads.
+            check_local(self.path, self.version)
+
 
 @dataclass(frozen=True)
 class ReadOptions:
     columns: tuple[str, ...] | None = None
     schema: pa.Schema | None = None
     delimiter: str | None = None
-    header: bool | tuple[str, ...] = True
+    header: bool | tuple[str, ...] | None = None
     quoting: bool | None = None
     skip_lines: int = 0
     encoding: str = "utf-8"
+    records_field: str | None = None
+    skip_bad_lines: bool = False
+    version_1: bool = False  # See `FileSource.as_of_version_1`.
     storage_options: Mapping[str, Any] = field(default_factory=dict, repr=False)
     needed: frozenset[str] = frozenset()  # If any, a reader may save itself the other columns.
+    warned: set[object] = field(default_factory=set, repr=False, compare=False)
 
     def describe(self) -> str:
         """Everything that bears on the records, as text that is the same in every process."""
         types = self.schema and [(column.name, str(column.type)) for column in self.schema]
-        layout = self.delimiter, self.header, self.quoting, self.skip_lines, self.encoding
-        return ascii((self.columns, types, layout))
+        layout = self.delimiter, self.header, self.quoting, self.skip_lines, self.encoding, self.records_field
+        return ascii((self.columns, types, layout, self.skip_bad_lines))
 
+    def may_warn(self, subject: object) -> bool:
+        """True once for each subject, and for a few subjects only, so that a damaged file floods no log."""
+        if subject in self.warned or len(self.warned) >= _MOST_WARNINGS:
+            return False
+        self.warned.add(subject)
+        return True
 
-def locate(url: str, storage_options: Mapping[str, Any]) -> tuple[Any, str]:
-    """The fsspec file system of a URL, and the path within it."""
-    from fsspec.core import url_to_fs
-
-    try:
-        filesystem, path = url_to_fs(url, **storage_options)
-    except (ImportError, ValueError) as error:
-        raise SourceError(f"{url}: {error}") from error
-    return filesystem, path
+    def warn(self, message: str) -> None:
+        last = len(self.warned) == _MOST_WARNINGS
+        warnings.warn(message + last * " No more such warnings follow for these files.", stacklevel=2)
 
 
 @contextmanager
@@ -68,12 +95,18 @@ def open_bytes(file: DataFile, options: ReadOptions) -> Iterator[pa.NativeFile]:
     if file.is_local:
         raw = pa.OSFile(os.fsencode(file.path))
     else:
-        filesystem, path = locate(file.path, options.storage_options)
+        remote = RemoteFile(file.path, file.version, options.storage_options)
         # Parquet hops between columns, and Arrow keeps a buffer for each.
-        caching = {"cache_type": "none"} if file.format == "parquet" else {"block_size": PIECE_BYTES // 2}
-        raw = pa.PythonFile(filesystem.open(path, "rb", **caching), mode="r")
+        raw = pa.PythonFile(remote if file.format == "parquet" else io.BufferedReader(remote, _REQUEST_BYTES), "r")
     with raw:
-        yield pa.CompressedInputStream(raw, file.compression) if file.compression else raw
+        if file.compression == "xz":
+            with lzma.open(raw) as unpacked:
+                yield pa.PythonFile(unpacked, "r")
+        elif file.compression == "zstd":  # Arrow refuses the windows of `zstd --long=31`, as Pushshift's dumps have.
+            with zstd.open(raw, options={zstd.DecompressionParameter.window_log_max: 31}) as unpacked:
+                yield pa.PythonFile(unpacked, "r")
+        else:
+            yield pa.CompressedInputStream(raw, file.compression) if file.compression else raw
 
 
 def quote_names(names: Sequence[str]) -> str:
@@ -116,29 +149,3 @@ def apply_schema(path: str, batch: pa.RecordBatch, schema: pa.Schema | None) -> 
                     f"{path}: column {column.name!r} is not {column.type} ({error}). Change schema=."
                 ) from error
     return batch
-
-
-class FileChunk(ArrowChunk):
-    """Rows that can name their file in an error."""
-
-    def __init__(self, batch: pa.RecordBatch, path: str) -> None:
-        super().__init__(batch)
-        self.path = path
-
-    def digests(self, key: Key) -> NDArray[np.uint64]:
-        try:
-            return super().digests(key)
-        except DigestError as error:
-            raise SourceError(f"{self.path}: {error}") from error
-
-    def take(self, rows: NDArray[np.int64]) -> "FileChunk":
-        return FileChunk(super().take(rows).batch, self.path)
-
-    def records(self) -> list[Any]:
-        try:
-            return super().records()
-        except (KeyError, OverflowError, ValueError) as error:
-            raise SourceError(
-                f"{self.path} holds a value that Python cannot represent ({error}). Leave its column out "
-                "with columns=, or give it another type with schema=."
-            ) from error

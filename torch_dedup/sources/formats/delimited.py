@@ -1,178 +1,128 @@
 """CSV and TSV. Cells are text unless a schema says otherwise, and a file is one piece."""
 
-import re
 from collections.abc import Iterator
-from functools import reduce
-from itertools import chain
+from itertools import chain, islice
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from torch_dedup.arrays import int64_array
-from torch_dedup.sources.formats import csv_scan
-from torch_dedup.sources.formats.base import DataFile, FileChunk, ReadOptions, select_columns
-from torch_dedup.sources.formats.csv_scan import Dialect, Rows, parse
-from torch_dedup.sources.formats.lines import MAX_RECORD_BYTES, Block, Place, read_blocks
+from torch_dedup.sources.formats.base import CHUNK_BYTES, DataFile, ReadOptions, select_columns
+from torch_dedup.sources.formats.csv_layout import SAMPLE_ROWS, TITLE, check_header, read_rows
+from torch_dedup.sources.formats.csv_rows import NOT_UTF8, Row
+from torch_dedup.sources.formats.file_chunk import FileChunk
+from torch_dedup.sources.formats.lines import BadLines, Place, read_blocks, wrong_encoding
 
-_DELIMITERS = ",;\t|"
-_SAMPLE_ROWS = 100
-_SEPARATOR_LINE = re.compile(rb'"?sep=([ -~\t])"?[\r\n]', re.IGNORECASE)  # Excel's.
-_PLAIN_QUOTES = "If quotes are plain text in this file, pass quoting=False"
-_TITLE = "If the file starts with a title, pass skip_lines="
-_FAULTS = {
-    csv_scan.OPEN_QUOTE: f"a quote opens a cell and never closes. {_PLAIN_QUOTES}.",
-    csv_scan.STRAY_QUOTE: f"text follows the quote that closes a cell. {_PLAIN_QUOTES}.",
-    csv_scan.SWALLOWED_ROWS: (
-        f"a quoted cell spans what looks like several rows. {_PLAIN_QUOTES}; if it is one cell, quoting=True."
-    ),
-}
+_UNNAMED = "a cell is in a column that the header does not name"
+_NAME_THEM = "To read such cells, name every column with header=[names] and skip_lines=1"
 
 
-def count_pieces(file: DataFile, options: ReadOptions) -> int:
-    return 1  # Whether a line end is inside a cell depends on every quote before it.
+def piece_sizes(file: DataFile, options: ReadOptions) -> list[int]:
+    return [file.decompressed_size]  # Whether a line end is inside a cell depends on every quote before it.
 
 
 def read(file: DataFile, piece: int, options: ReadOptions) -> Iterator[FileChunk]:
-    place, blocks = Place(file, options), read_blocks(file, options)
-    if (first := next(blocks, None)) is None:
+    place = Place(file, options)
+    rows = read_rows(place, read_blocks(place))
+    if not (sample := list(islice(rows, SAMPLE_ROWS))):
         return
-    delimiter = options.delimiter
-    if stated := _SEPARATOR_LINE.match(first.data[:10].tobytes()):
-        delimiter = delimiter or stated[1].decode()
-        first = Block(first.data[stated.end() :], first.offset + stated.end())
-    dialect = _find_dialect(place, first, delimiter or _find_delimiter(place, first))
-    names: list[str] = []
-    for rows, offset in _parse_blocks(place, chain([first], blocks), dialect):
-        skip = 0
-        if not names:
-            names, skip = _column_names(rows, options), int(options.header is True)
-            selected = select_columns(file.path, list(filter(None, names)), options)
-        columns = _split_columns(place, rows, offset, names, skip)
-        typed = [
-            _convert(place, name, columns[name], offset + rows.starts[skip:].astype(np.int64)) for name in selected
-        ]
-        yield FileChunk(pa.record_batch(typed, names=selected), file.path)
+    names, skip = _column_names(place, sample), int(options.header in (None, True))
+    selected = select_columns(file.path, list(filter(None, names)), options)
+    bad = BadLines(place)
+    for lines, cells in _runs(chain(sample[skip:], rows), names, bad):
+        columns = [pa.array(cells[names.index(name) :: len(names)], pa.string()) for name in selected]
+        batch = pa.record_batch(columns, names=selected)
+        yield bad.counted_in(FileChunk(_typed(batch, lines, bad) if options.schema else batch, file.path, options))
 
 
-def _find_dialect(place: Place, block: Block, delimiter: str) -> Dialect:
-    options = place.options
-    dialect = Dialect(delimiter, options.quoting is not False)
-    header = parse(block.data, dialect, limit=1).cells.to_pylist()[1:] if options.header is True else []
-    return dialect._replace(
-        wary=options.quoting is None and delimiter == "\t",  # Many TSV files have no quoting at all.
-        padded=bool(header) and all(name.startswith(" ") for name in header),
-    )
-
-
-def _find_delimiter(place: Place, block: Block) -> str:
-    """The delimiter that cuts the first row into several cells, and the next rows into as many."""
-    usual = "\t" if place.file.format == "tsv" else ","
-    widths = {}
-    for delimiter in _DELIMITERS:
-        dialect = Dialect(delimiter, place.options.quoting is not False)
-        rows = parse(block.data, dialect, limit=_SAMPLE_ROWS)
-        if not rows.widths.size:
-            continue
-        widths[delimiter] = rows.widths.tolist() + [0] * (rows.fault == csv_scan.STRAY_QUOTE)
-    present = [delimiter for delimiter, counts in widths.items() if counts[0] > 1]
-    steady = [delimiter for delimiter in present if len(set(widths[delimiter])) == 1]
-    if usual == "\t" and usual in present:
-        return usual
-    if len(steady) > 1:
-        choices = " or ".join(map(repr, steady))
-        raise place.error(block.offset, f"the cells could be separated by {choices}. Pass delimiter=.")
-    if present:
-        return max(steady or present, key=lambda delimiter: widths[delimiter][0])
-    for delimiter, counts in widths.items():
-        tail = counts[len(counts) // 2 :]
-        if delimiter != usual and len(counts) > 2 and len(set(tail)) == 1 and tail[0] > 1:
-            raise place.error(
-                block.offset,
-                f"this row has one cell, but later rows look like {tail[0]} with {delimiter!r} between them. "
-                f"{_TITLE}; if it has one column, delimiter={usual!r}.",
-            )
-    return usual
-
-
-def _parse_blocks(place: Place, blocks: Iterator[Block], dialect: Dialect) -> Iterator[tuple[Rows, int]]:
-    width = 0
-    for data, offset in blocks:
-        while True:
-            if not width and (head := parse(data, dialect._replace(wary=False), limit=1)).widths.size:
-                width = int(head.widths[0])
-            rows = parse(data, dialect, width=width)
-            if rows.widths.size:
-                yield rows, offset
-            if not rows.fault:
-                break
-            held = [data[rows.end :]]
-            offset += rows.end
-            if rows.fault == csv_scan.OPEN_QUOTE and held[0].size < MAX_RECORD_BYTES // 2:
-                # The cell goes on in the next block. Doubling keeps the work on a long one linear.
-                for block in blocks:
-                    held.append(block.data)
-                    if sum(map(len, held)) >= 2 * held[0].size:
-                        break
-            if len(held) == 1:
-                raise place.error(offset, _FAULTS[rows.fault])
-            data = np.concatenate(held)
-
-
-def _column_names(rows: Rows, options: ReadOptions) -> list[str]:
-    """One name a cell. A column whose name is empty must be empty too."""
-    if options.header is False:
-        return [f"column_{i}" for i in range(rows.widths[0])]
-    if options.header is not True:
+def _column_names(place: Place, sample: list[Row]) -> list[str]:
+    """One name a cell. A column whose name is empty is not read."""
+    options, (line, first) = place.options, sample[0]
+    if isinstance(options.header, tuple):
         return list(options.header)
-    names = [name.strip() for name in rows.cells[: rows.widths[0]].to_pylist()]
-    return [names[0] or "column_0", *names[1:]]  # pandas gives its index no name.
+    if isinstance(first, str):
+        raise place.error(line, _explain(first, options))
+    if options.header is False:
+        return [f"column_{i}" for i in range(len(first))]
+    names = [name.strip() for name in first]
+    rows = [(number, cells) for number, cells in sample[1:] if isinstance(cells, list)]
+    if options.header is None and not options.version_1:
+        check_header(place, line, names, [cells for _, cells in rows])
+    names[0] = names[0] or "column_0"  # pandas gives its index no name.
+    # Under a title, the real header and most rows are wider than the title. Skipping them would leave nothing.
+    if rows and len(list(filter(None, names))) == 1 and all(any(cells[1:]) for _, cells in rows[:3]):
+        raise place.error(rows[0][0], f"the row has {len(rows[0][1])} cells, and the header one name. {TITLE}.")
+    stray = [number for number, cells in rows if _has_unnamed_text(cells, names)]
+    if stray and not options.columns and (stray[0] == rows[0][0] or len(stray) > len(rows) / 2):
+        raise place.error(stray[0], f"{_UNNAMED}. {TITLE}. {_NAME_THEM}; to leave them out, pass columns=.")
+    return names
 
 
-def _split_columns(place: Place, rows: Rows, offset: int, names: list[str], skip: int) -> dict[str, pa.Array]:
-    widths = rows.widths[skip:].astype(np.int64)
-    first_cells = np.cumsum(rows.widths)[skip:] - widths
+def _has_unnamed_text(cells: list[str], names: list[str]) -> bool:
+    return any(cell and not name for cell, name in zip(cells, names, strict=False))
+
+
+def _explain(fault: str, options: ReadOptions) -> str:
+    return wrong_encoding(options) if fault == NOT_UTF8 else fault
+
+
+def _runs(rows: Iterator[Row], names: list[str], bad: BadLines) -> Iterator[tuple[list[int], list[str]]]:
+    """The line numbers and the cells of about `CHUNK_BYTES` of rows at a time, each row as wide as `names`."""
+    options, width = bad.place.options, len(names)
     needed = max(i for i, name in enumerate(names) if name) + 1
-    ends = np.frombuffer(rows.cells.buffers()[1], np.int32)
+    watch_unnamed = not all(names) and not options.columns and not isinstance(options.header, tuple)
+    lines: list[int] = []
+    cells: list[str] = []
+    size = 0
+    for line, row in rows:
+        if isinstance(row, str):
+            bad.add(line, _explain(row, options))
+            continue
+        if len(row) != width:
+            # Spreadsheets add and drop empty cells at the end, which does no harm.
+            if len(row) < needed or any(row[width:]):
+                found = "1 cell" if len(row) == 1 else f"{len(row)} cells"
+                advice = f"Mend it, or check delimiter=, header= and quoting=. {TITLE}."
+                bad.add(line, f"the row has {found}, not {needed}. {advice}")
+                continue
+            row = row[:width] + [""] * (width - len(row))
+        if watch_unnamed and _has_unnamed_text(row, names):
+            bad.place.warn(line, f"{_UNNAMED}, and is left out of the record. {_NAME_THEM}.")
+        lines.append(line)
+        cells += row
+        if (size := size + len("".join(row)) + 4 * width) >= CHUNK_BYTES:
+            yield lines, cells
+            lines, cells, size = [], [], 0
+    yield lines, cells
 
-    def holds_text(start: int, stop: int | NDArray[np.int64]) -> NDArray[np.bool_]:
-        first, last = (first_cells + np.minimum(widths, cell) for cell in (start, stop))
-        return np.asarray(ends[last] > ends[first])
 
-    # Spreadsheets add empty cells and columns, which do no harm.
-    ragged = (widths < needed) | holds_text(len(names), widths)
-    wrong = reduce(np.logical_or, (holds_text(i, i + 1) for i, name in enumerate(names) if not name), ragged)
-    for row in np.flatnonzero(wrong)[:1]:
-        problem = (
-            "a cell is in a column that the header does not name. If a title is above the header, pass skip_lines=."
-        )
-        if ragged[row]:
-            problem = (
-                f"the row has {widths[row]} cells, not {needed}. Mend it, or check delimiter=, header= and "
-                f"quoting=. {_TITLE}."
-            ).replace("has 1 cells", "has 1 cell")
-        raise place.error(offset + int(rows.starts[skip + row]), problem)
-    wanted = set(place.options.columns or filter(None, names))
-    return {name: rows.cells.take(int64_array(first_cells + i)) for i, name in enumerate(names) if name in wanted}
+def _typed(batch: pa.RecordBatch, lines: list[int], bad: BadLines) -> pa.RecordBatch:
+    try:
+        return _convert(batch, bad.place.options.schema)
+    except _NotOfType as error:
+        # Arrow does not say which row is at fault, so halves are tried until one is left.
+        if (half := len(batch) // 2) > 0:
+            return pa.concat_batches([_typed(batch[:half], lines[:half], bad), _typed(batch[half:], lines[half:], bad)])
+        name, wanted = error.args
+    cell = batch.column(name)[0].as_py()
+    bad.add(lines[0], f"{cell!r:.80} in column {name!r} is not {wanted}. Mend it, or change schema=.")
+    return _convert(batch[:0], bad.place.options.schema)
 
 
-def _convert(place: Place, name: str, cells: pa.Array, offsets: NDArray[np.int64]) -> pa.Array:
-    schema = place.options.schema
-    if schema is None or name not in schema.names:
-        return cells
+class _NotOfType(Exception):
+    pass
+
+
+def _convert(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
     import pyarrow.compute as pc
 
-    wanted = schema.field(name).type
-    if wanted not in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
-        cells = pc.utf8_trim_whitespace(cells)
-        cells = pc.if_else(pc.equal(cells, ""), None, cells)
-    try:
-        return cells.cast(wanted)
-    except pa.ArrowException as error:
-        for offset, cell in zip(offsets.tolist(), cells, strict=True):
-            try:
-                cell.cast(wanted)
-            except pa.ArrowException:
-                problem = f"{cell.as_py()!r:.80} in column {name!r} is not {wanted}. Mend it, or change schema=."
-                raise place.error(offset, problem) from error
-        raise
+    for name, wanted in zip(schema.names, schema.types, strict=True):
+        if (position := batch.schema.get_field_index(name)) < 0:
+            continue
+        cells = batch.column(position)
+        if wanted not in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary()):
+            cells = pc.utf8_trim_whitespace(cells)
+            cells = pc.if_else(pc.equal(cells, ""), None, cells)
+        try:
+            batch = batch.set_column(position, name, cells.cast(wanted))
+        except pa.ArrowInvalid as error:
+            raise _NotOfType(name, wanted) from error
+    return batch

@@ -8,23 +8,24 @@ from torch_dedup.sources.formats.base import (
     CHUNK_BYTES,
     PIECE_BYTES,
     DataFile,
-    FileChunk,
     ReadOptions,
     apply_schema,
     open_bytes,
     select_columns,
 )
+from torch_dedup.sources.formats.file_chunk import FileChunk
 
 _MAGIC = b"ARROW1"
 
 
-def count_pieces(file: DataFile, options: ReadOptions) -> int:
+def piece_sizes(file: DataFile, options: ReadOptions) -> list[int]:
     with open_bytes(file, options) as raw:
         if file.compression or raw.read(len(_MAGIC)) != _MAGIC:
-            return 1
+            return [file.decompressed_size]
         opened = pa.ipc.open_file(raw)
         select_columns(file.path, opened.schema.names, options)
-        return _count(file, opened)
+        count = _count(file, opened)
+        return [file.size // count for _ in range(count)]
 
 
 def _count(file: DataFile, opened: pa.ipc.RecordBatchFileReader) -> int:
@@ -32,28 +33,40 @@ def _count(file: DataFile, opened: pa.ipc.RecordBatchFileReader) -> int:
 
 
 def read(file: DataFile, piece: int, options: ReadOptions) -> Iterator[FileChunk]:
-    for batch in _batches(file, piece, options):
-        batch = batch.select(select_columns(file.path, batch.schema.names, options))
-        rows = max(1, CHUNK_BYTES * batch.num_rows // max(1, batch.get_total_buffer_size()))
-        for start in range(0, batch.num_rows, rows):
-            chunk = batch.slice(start, rows)
-            # Nothing has checked the offsets yet, and the kernels that hash will trust them.
-            chunk.validate(full=True)
-            yield FileChunk(apply_schema(file.path, chunk, options.schema), file.path)
+    indexed, mapped = _look_at(file, options)
+    with pa.memory_map(file.path) if mapped else open_bytes(file, options) as raw:
+        for batch in _batches(raw, file, piece, indexed):
+            batch = batch.select(select_columns(file.path, batch.schema.names, options))
+            rows = max(1, CHUNK_BYTES * batch.num_rows // max(1, batch.get_total_buffer_size()))
+            for start in range(0, batch.num_rows, rows):
+                chunk = batch.slice(start, rows)
+                # Nothing has checked the offsets yet, and the kernels that hash will trust them.
+                chunk.validate(full=True)
+                if mapped:  # A copy, since mapped rows would change with the file.
+                    chunk = pa.concat_batches([chunk, chunk.slice(0, 0)])
+                yield FileChunk(apply_schema(file.path, chunk, options.schema), file.path, options)
 
 
-def _batches(file: DataFile, piece: int, options: ReadOptions) -> Iterator[pa.RecordBatch]:
+def _look_at(file: DataFile, options: ReadOptions) -> tuple[bool, bool]:
+    """Whether the file has an index of its batches, and whether to map it into memory."""
     with open_bytes(file, options) as raw:
         indexed = raw.read(len(_MAGIC)) == _MAGIC
-    # A batch may be as large as its file. Mapped, it costs only the pages in use.
-    mapped = file.is_local and not file.compression
-    with pa.memory_map(file.path) if mapped else open_bytes(file, options) as raw:
-        if indexed and not file.compression:
-            opened = pa.ipc.open_file(raw)
-            batches, pieces = opened.num_record_batches, _count(file, opened)
-            for number in range(batches * piece // pieces, batches * (piece + 1) // pieces):
-                yield opened.get_batch(number)
-        else:
-            if indexed:
-                raw.read(8)  # The padded magic; a stream follows it.
-            yield from pa.ipc.open_stream(raw)
+        if file.compression or not file.is_local:
+            return indexed, False
+        raw.seek(0)
+        types = str((pa.ipc.open_file if indexed else pa.ipc.open_stream)(raw).schema.types)
+    # A batch may be as large as its file. Mapped, it costs only the pages in use. But a copy of some rows would
+    # still point into the file for a dictionary or a view.
+    return indexed, "dictionary" not in types and "_view" not in types
+
+
+def _batches(raw: pa.NativeFile, file: DataFile, piece: int, indexed: bool) -> Iterator[pa.RecordBatch]:
+    if indexed and not file.compression:
+        opened = pa.ipc.open_file(raw)
+        batches, pieces = opened.num_record_batches, _count(file, opened)
+        for number in range(batches * piece // pieces, batches * (piece + 1) // pieces):
+            yield opened.get_batch(number)
+    else:
+        if indexed:
+            raw.read(8)  # The padded magic; a stream follows it.
+        yield from pa.ipc.open_stream(raw)

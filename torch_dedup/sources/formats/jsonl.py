@@ -1,200 +1,185 @@
 """JSON Lines. A record is what `json.loads` sees, unless a schema is given."""
 
 import json
-from collections.abc import Iterator, Sequence
-from functools import cached_property
-from itertools import product
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from torch_dedup.arrays import int64_array
 from torch_dedup.errors import DigestError, SourceError
-from torch_dedup.hashing import Key, key_columns
-from torch_dedup.sources.chunks import Chunk, RecordChunk
-from torch_dedup.sources.formats.base import DataFile, FileChunk, ReadOptions, select_columns
-from torch_dedup.sources.formats.json_columns import Columns
-from torch_dedup.sources.formats.json_scan import Ints, Tape, line_offsets, scan
-from torch_dedup.sources.formats.lines import Place, count_pieces, read_blocks, strings
-from torch_dedup.sources.formats.search import Bytes
+from torch_dedup.hashing import Key
+from torch_dedup.sources.chunks import Chunk, RecordChunk, without_provenance
+from torch_dedup.sources.formats.base import DataFile, ReadOptions, select_columns
+from torch_dedup.sources.formats.file_chunk import FileChunk
+from torch_dedup.sources.formats.lines import BadLines, Block, Place, piece_sizes, read_piece, wrong_encoding
 
-__all__ = ["JsonChunk", "count_pieces", "read"]
+__all__ = ["JsonChunk", "checked", "piece_sizes", "read"]
+
+_decode = msgspec.json.Decoder(dict).decode
 
 
 def read(file: DataFile, piece: int, options: ReadOptions) -> Iterator[Chunk]:
-    place, check_columns = Place(file, options), not piece
-    for data, offset in read_blocks(file, options, piece, count_pieces(file, options)):
-        offsets = line_offsets(data)
-        chunk = JsonChunk(strings(data, offsets), offsets[:-1] + np.int64(offset), place)
-        if not len(chunk):
-            continue
+    if options.records_field is not None:
+        raise SourceError(f"{file.path} is read as one record a line. For field=, pass format='json'.")
+    place, blocks = read_piece(file, piece, options)
+    return checked((_split(block, place) for block in blocks), place)
+
+
+def _split(block: Block, place: Place) -> "JsonChunk":
+    lines = block.data.splitlines()
+    chunk = JsonChunk(lines, np.arange(len(lines)) + block.line, place)
+    if min(lines)[:1] > b" ":  # Then no line is blank.
+        return chunk
+    return chunk.take(np.flatnonzero([bool(line.strip()) for line in lines]))
+
+
+def checked(chunks: Iterable["JsonChunk"], place: Place) -> Iterator[Chunk]:
+    """The chunks as the options want them: without bad lines, and typed."""
+    options, bad = place.options, BadLines(place)
+    check_columns = options.columns is not None and not place.start
+    for chunk in chunks:
+        if options.skip_bad_lines or options.schema is not None:
+            chunk = chunk.parsed(bad)
         if options.schema is not None:
-            yield FileChunk(chunk.typed(options.schema), file.path)
+            yield bad.counted_in(FileChunk(chunk.typed(options.schema, bad), place.file.path, options))
             continue
-        if check_columns:
+        if check_columns and len(chunk):
             chunk.check_columns()
             check_columns = False
-        yield chunk
+        yield bad.counted_in(chunk)
 
 
 class JsonChunk(Chunk):
-    """Lines that stay text until their records are wanted."""
+    """Lines that stay text, which is compact, until their digests or records are wanted."""
 
-    def __init__(self, lines: pa.StringArray, positions: NDArray[np.int64], place: Place) -> None:
-        self._lines = lines  # Each with its line end, and any blank lines after it.
-        self._positions = positions
-        self._place = place
+    def __init__(self, lines: list[bytes], numbers: NDArray[np.int64], place: Place) -> None:
+        self._lines, self._numbers, self._place = lines, numbers, place
+        self._objects: list[dict[str, Any]] | None = None
+        self.path = place.file.path
         self.projection = place.options.columns
 
     def __len__(self) -> int:
-        return len(self._positions)
+        return len(self._lines)
+
+    def lines(self) -> list[bytes]:
+        """Each row's line as the file has it, with all its fields and without blanks at its ends."""
+        return list(map(bytes.strip, self._lines))
 
     def digests(self, key: Key) -> NDArray[np.uint64]:
-        return self._digests(key, ())
-
-    def digests_without(self, names: Sequence[str]) -> NDArray[np.uint64]:
-        """The digests of the whole records, less these fields."""
-        return self._digests(None, names)
+        records = self.records()
+        if key is None and self._place.options.version_1:
+            records = [without_provenance(record) if "__key__" in record else record for record in records]
+        try:
+            return RecordChunk(records).digests(key)
+        except DigestError:
+            for number, record in zip(self._numbers.tolist(), records, strict=True):
+                try:
+                    RecordChunk([record]).digests(key)
+                except DigestError as error:
+                    raise self._place.error(number, str(error)) from error
+            raise
 
     def take(self, rows: NDArray[np.int64]) -> "JsonChunk":
-        return JsonChunk(self._lines.take(int64_array(rows)), self._positions[rows], self._place)
+        indices = rows.tolist()
+        chunk = JsonChunk([self._lines[row] for row in indices], self._numbers[rows], self._place)
+        if self._objects is not None:
+            chunk._objects = [self._objects[row] for row in indices]
+        return chunk
 
     def records(self) -> list[Any]:
-        records = self._parse()
         if names := self.projection:
-            return [{name: record[name] for name in names if name in record} for record in records]
-        return records
+            return [{name: record[name] for name in names if name in record} for record in self._whole_records()]
+        return list(self._whole_records())
 
     def arrow(self) -> pa.RecordBatch:
-        columns = self._all_columns
-        if not columns.odd.any():
-            return columns.batch
         records = self.records()
         try:
-            rows = pa.array(records)
-            if _makes_truth_a_float(records, rows.type):
+            rows = pa.array(records, None if records else pa.struct([]))
+            if "double" in str(rows.type) and _makes_truth_a_float(records, rows.type):
                 raise TypeError("a field holds both booleans and numbers")
             return pa.RecordBatch.from_struct_array(rows)
         except (pa.ArrowException, TypeError, OverflowError, UnicodeError) as error:
             raise SourceError(
-                f"{self._place.file.path} does not fit into Arrow columns ({error}). Give each field one "
-                "type, or leave some out with columns=."
+                f"{self.path} does not fit into Arrow columns ({error}). Give each field one type, or leave some out "
+                "with columns=."
             ) from error
 
-    def text(self) -> tuple[Bytes, Ints]:
-        """The lines as the file has them, and their offsets."""
-        _, offsets, data = self._lines.buffers()
-        return np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int32, len(self) + 1)
+    def parsed(self, bad: BadLines) -> "JsonChunk":
+        """The rows whose lines each hold an object. The others are added to `bad`."""
+        try:
+            self._objects = list(map(_decode, self._lines))
+            return self
+        except (ValueError, RecursionError):
+            objects = [self._parse_line(row, bad) for row in range(len(self))]
+        good = self.take(np.flatnonzero([each is not None for each in objects]))
+        good._objects = [each for each in objects if each is not None]
+        return good
 
     def check_columns(self) -> None:
         """A line may lack a projected field, but one that all of the first lines lack is likely a typo."""
-        if self.projection and self._all_columns.batch.num_columns < len(self.projection):
-            names = dict.fromkeys(name for record in self._parse() for name in record)
-            select_columns(self._place.file.path, list(names), self._place.options)
+        names = dict.fromkeys(name for record in self._whole_records() for name in record)
+        select_columns(self.path, list(names), self._place.options)
 
-    def typed(self, schema: pa.Schema) -> pa.RecordBatch:
+    def typed(self, schema: pa.Schema, bad: BadLines) -> pa.RecordBatch:
         import pyarrow.json
 
         names = self.projection or schema.names
         if untyped := [name for name in names if name not in schema.names]:
-            raise SourceError(f"For JSONL, schema= must give a type to every column. Add {untyped[0]!r}.")
-        parsing = pyarrow.json.ParseOptions(
-            explicit_schema=pa.schema([schema.field(name) for name in names]),
-            unexpected_field_behavior="ignore" if self.projection else "error",
-        )
+            raise SourceError(f"For JSON, schema= must give a type to every column. Add {untyped[0]!r}.")
+        schema = pa.schema([schema.field(name) for name in names])
+        parsing = pyarrow.json.ParseOptions(schema, unexpected_field_behavior="ignore" if self.projection else "error")
 
-        def parse(text: pa.Buffer) -> pa.Table:
-            reading = pyarrow.json.ReadOptions(use_threads=False, block_size=text.size + 1)
-            return pyarrow.json.read_json(pa.BufferReader(text), reading, parsing)
+        def parse(start: int, stop: int) -> list[pa.RecordBatch]:
+            """Arrow does not say which line is at fault, so halves are tried until one is left."""
+            text = b"\n".join([*self._lines[start:stop], b""])
+            reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1)
+            try:
+                return list(pyarrow.json.read_json(pa.BufferReader(text), reading, parsing).to_batches())
+            except pa.ArrowException as error:
+                if stop - start > 1:
+                    return parse(start, (start + stop) // 2) + parse((start + stop) // 2, stop)
+                problem = f"the line does not fit schema= ({error}). Change that, or choose with columns=."
+            bad.add(int(self._numbers[start]), problem)
+            return []
 
-        self.take(np.flatnonzero(self._tape.roots < 0))._parse()
+        batches = parse(0, len(self)) if len(self) else []
+        return pa.concat_batches(batches) if batches else pa.RecordBatch.from_pylist([], schema)
+
+    def _whole_records(self) -> list[dict[str, Any]]:
+        if self._objects is None:
+            self._objects = self.parsed(BadLines(self._place))._objects
+        assert self._objects is not None
+        return self._objects
+
+    def _parse_line(self, row: int, bad: BadLines) -> dict[str, Any] | None:
         try:
-            return parse(self._lines.buffers()[2]).combine_chunks().to_batches()[0]
-        except pa.ArrowException:
-            for row, line in enumerate(self._lines):
-                try:
-                    parse(line.as_buffer())
-                except pa.ArrowException as error:
-                    problem = f"the line does not fit schema= ({error}). Change that, or choose with columns=."
-                    raise self._error(row, problem) from error
-            raise
-
-    @cached_property
-    def _tape(self) -> Tape:
-        return scan(*self.text())
-
-    @cached_property
-    def _all_columns(self) -> Columns:
-        return Columns(self._tape, self.projection)
-
-    def _digests(self, key: Key, omitted: Sequence[str]) -> NDArray[np.uint64]:
-        columns = self._key_columns(key)
-        names = [name for name in columns.batch.schema.names if name not in omitted] if columns else []
-        if columns is None or not names or columns.odd.all():
-            return self._digest_records(key, omitted)
-        digests = self._digest_columns(columns.batch.select(names), key, columns.odd)
-        if columns.odd.any():
-            digests[columns.odd] = self.take(np.flatnonzero(columns.odd))._digest_records(key, omitted)
-        return digests
-
-    def _key_columns(self, key: Key) -> Columns | None:
-        if key is None:
-            return self._all_columns
-        names = key_columns(key)
-        if names is None or not set(names) <= set(self.projection or names):
-            return None
-        return Columns(self._tape, names, required=True)
-
-    def _digest_columns(self, batch: pa.RecordBatch, key: Key, odd: NDArray[np.bool_]) -> NDArray[np.uint64]:
-        chunk = FileChunk(batch, self._place.file.path)
-        if not odd.any():
-            return chunk.digests(key)
-        digests = np.empty(len(self), np.uint64)
-        digests[~odd] = chunk.take(np.flatnonzero(~odd)).digests(key)
-        return digests
-
-    def _digest_records(self, key: Key, omitted: Sequence[str]) -> NDArray[np.uint64]:
-        records = self.records()
-        for record, name in product(records, omitted):
-            record.pop(name, None)
-        try:
-            return RecordChunk(records).digests(key)
-        except DigestError:
-            for row, record in enumerate(records):
-                try:
-                    RecordChunk([record]).digests(key)
-                except DigestError as error:
-                    raise self._error(row, str(error)) from error
-            raise
-
-    def _parse(self) -> list[Any]:
-        lines = self._lines.to_pylist()
-        if lines and self._tape.roots.min() >= 0:
-            # Each line is known to be one object, so a single call gives the same as one a line.
-            records: list[Any] = json.loads(f"[{','.join(lines)}]")
-            return records
-        return [self._parse_line(row, line) for row, line in enumerate(lines)]
-
-    def _parse_line(self, row: int, line: str) -> dict[str, Any]:
-        try:
-            record = json.loads(line)
+            record = _loads(self._lines[row])
+        except UnicodeDecodeError:
+            problem = wrong_encoding(self._place.options)
         except (ValueError, RecursionError) as error:
             cause = f"{error.msg}, character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-            problem = f"this is not JSON ({cause})"
+            problem = f"this is not JSON ({cause}). {self._remedy()}"
         else:
             if isinstance(record, dict):
                 return record
-            problem = "this is JSON, but not an object"
-        raise self._error(
-            row,
-            f"{problem}. Each line must hold one whole object: mend the line, or check format=. "
-            "`jq -c '.[]'` turns a JSON array into lines.",
-        )
+            problem = f"this is JSON, but not an object. {self._remedy()}"
+        bad.add(int(self._numbers[row]), problem)
+        return None
 
-    def _error(self, row: int, problem: str) -> SourceError:
-        return self._place.error(int(self._positions[row]), problem)
+    def _remedy(self) -> str:
+        if self._place.file.format == "json":
+            return "Each record must be one whole object."
+        return "Each line must hold one whole object; for an array or indented JSON, pass format='json'."
+
+
+def _loads(line: bytes) -> Any:
+    try:
+        return _decode(line)
+    except msgspec.DecodeError:  # It refuses NaN, Infinity, 1e999 and lone surrogates, which `json` writes and reads.
+        return json.loads(line.decode())
 
 
 def _makes_truth_a_float(values: list[Any], kind: pa.DataType) -> bool:

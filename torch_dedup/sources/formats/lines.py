@@ -1,145 +1,105 @@
-"""Text files as blocks of whole lines in valid UTF-8, for the formats that are made of lines."""
+"""Text files as blocks of whole lines in UTF-8, and what becomes of the lines that are bad."""
 
 import codecs
+import re
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import chain
+from typing import NamedTuple, TypeVar
 
 import numpy as np
-import pyarrow as pa
-from numpy.typing import NDArray
 
 from torch_dedup.errors import SourceError
+from torch_dedup.sources.chunks import Chunk
 from torch_dedup.sources.formats.base import CHUNK_BYTES, PIECE_BYTES, DataFile, ReadOptions, open_bytes
-from torch_dedup.sources.formats.search import Bytes
+
+C = TypeVar("C", bound=Chunk)
 
 MAX_RECORD_BYTES = 1 << 30
-_LOOK_BYTES = 1 << 14
+_MOST_BYTES_FOR_A_WARNING = 256 << 20
+_LINE_END = re.compile(rb"\r\n|\n|\r|\Z")
 
 # A byte that the encoding lacks becomes invalid UTF-8, so that one check finds it and its line.
 codecs.register_error("torch_dedup.mark", lambda error: ("\udcff", error.end))
 
 
-class Block(NamedTuple):
-    data: Bytes
-    offset: int  # In the file's text, once decompressed and in UTF-8.
-
-
 class Place(NamedTuple):
-    """Names the line at an offset. That reads the file again, so that only errors pay for counting."""
+    """Where a piece starts. Lines are counted from there, so that only errors pay for counting those before."""
 
     file: DataFile
     options: ReadOptions
+    start: int = 0
 
-    def error(self, offset: int, problem: str) -> SourceError:
-        line, previous = 1, b""
-        for data in _read_text(self.file, self.options):
-            data = data[:offset]
-            line += data.count(b"\n") + data.count(b"\r") - (previous + data).count(b"\r\n")
-            previous = data[-1:]
-            if not (offset := offset - len(data)):
-                break
-        return SourceError(f"{self.file.path}, line {line}: {problem}")
+    def name(self, line: int) -> str:
+        if self.start:
+            line += sum(map(_count_lines, _whole_lines(self.file, self.options, 0, self.start)))
+        return f"{self.file.path}, line {line + 1}"
+
+    def error(self, line: int, problem: str) -> SourceError:
+        return SourceError(f"{self.name(line)}: {problem}")
+
+    def warn(self, line: int, problem: str) -> None:
+        if self.options.may_warn((self.file.path, self.start, line)):
+            far = self.start > _MOST_BYTES_FOR_A_WARNING
+            name = f"{self.file.path}, line {line + 1} from byte {self.start} on" if far else self.name(line)
+            self.options.warn(f"{name}: {problem}")
 
 
-def count_pieces(file: DataFile, options: ReadOptions) -> int:
+class BadLines:
+    """Raises at the first bad line, or with `on_bad_lines="skip"` reports and counts them."""
+
+    def __init__(self, place: Place) -> None:
+        self.place, self._count = place, 0
+
+    def add(self, line: int, problem: str) -> None:
+        if not self.place.options.skip_bad_lines:
+            raise self.place.error(line, f"{problem} To leave such lines out, pass on_bad_lines='skip'.")
+        self.place.warn(line, f"skipped, since {problem}")
+        self._count += 1
+
+    def counted_in(self, chunk: C) -> C:
+        """The chunk, with the number of lines that were skipped since the last one."""
+        chunk.bad_lines, self._count = self._count, 0
+        return chunk
+
+
+class Block(NamedTuple):
+    data: bytes
+    line: int  # The number of its first line in the piece, from 0.
+
+
+def piece_sizes(file: DataFile, options: ReadOptions) -> list[int]:
     """Large files are cut by bytes, where a line can be found without reading what is before it."""
-    if file.compression or options.encoding != "utf-8" or options.skip_lines:
-        return 1
-    return max(1, round(file.size / PIECE_BYTES))
+    whole = file.compression or options.encoding != "utf-8" or options.skip_lines
+    count = 1 if whole else max(1, round(file.size / PIECE_BYTES))
+    return [file.decompressed_size // count] * count
 
 
-def read_blocks(file: DataFile, options: ReadOptions, piece: int = 0, pieces: int = 1) -> Iterator[Block]:
-    """The lines that start in this piece. A line ends with LF, CRLF or CR, and keeps its end."""
-    place, skip = Place(file, options), options.skip_lines
-    seekable = not file.compression and options.encoding == "utf-8" and file.size
-    for data, offset in _cut_file(place, piece, pieces) if seekable else _cut_stream(place):
-        start = len(codecs.BOM_UTF8) if not offset and bytes(data[:3]) == codecs.BOM_UTF8 else 0
-        if skip:
-            skipped = bytes(data[start:]).splitlines(keepends=True)[:skip]
-            skip, start = skip - len(skipped), start + sum(map(len, skipped))
-        block = Block(np.frombuffer(data, np.uint8)[start:], offset + start)
-        _check_encoding(place, block)
-        if block.data.size:
-            yield block
+def read_piece(file: DataFile, piece: int, options: ReadOptions) -> tuple[Place, Iterator[Block]]:
+    """The lines that start in this piece. A line ends with LF, CRLF or CR, keeps its end, and may be invalid UTF-8."""
+    pieces = len(piece_sizes(file, options))
+    start, stop = file.size * piece // pieces, file.size * (piece + 1) // pieces
+    place = Place(file, options, start)
+    return place, read_blocks(place, stop if piece + 1 < pieces else None)
 
 
-def strings(data: Bytes, offsets: NDArray[np.int32]) -> pa.StringArray:
-    return pa.Array.from_buffers(pa.string(), len(offsets) - 1, [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+def read_blocks(place: Place, stop: int | None = None) -> Iterator[Block]:
+    line, skip = 0, place.options.skip_lines
+    for data in _whole_lines(place.file, place.options, place.start, stop):
+        if not line and not place.start:
+            data = _check_start(place, data)
+        if line < skip:
+            lines = data.splitlines(keepends=True)
+            data, line = b"".join(lines[skip - line :]), min(skip, line + len(lines))
+        if data:
+            yield Block(data, line)
+            line += _count_lines(data)
 
 
-def _check_encoding(place: Place, block: Block) -> None:
-    data = block.data
-    try:
-        if data.size and data.max() > 127:
-            strings(data, np.array([0, data.size], np.int32)).validate(full=True)
-        # ASCII in UTF-16 is valid UTF-8, with a zero after or before each letter.
-        if block.offset or data.size < 4 or not any(data[i] and not data[1 - i : 64 : 2].any() for i in (0, 1)):
-            return
-        position = 0
-    except pa.ArrowInvalid:
-        try:
-            position = len(data.tobytes().decode().encode())
-        except UnicodeDecodeError as error:
-            position = error.start
-    raise place.error(
-        block.offset + position,
-        f"this is not {place.options.encoding} text. Pass encoding=, such as 'cp1252' or 'utf-16' for a file "
-        "from Windows; a compressed file's name must end in .gz or .zst.",
-    )
-
-
-def _too_long(place: Place, offset: int) -> SourceError:
-    return place.error(offset, "the line is over 1 GiB long. Check format=, or split it.")
-
-
-def _cut_file(place: Place, piece: int, pieces: int) -> Iterator[tuple[pa.Buffer, int]]:
-    size = place.file.size
-    with open_bytes(place.file, place.options) as raw:
-
-        def read(start: int, count: int) -> pa.Buffer:
-            raw.seek(start)
-            data = raw.read_buffer(count)  # Arrow's allocator reuses its pages; Python's would fault in new ones.
-            if len(data) < min(count, size - start):
-                raise SourceError(f"{place.file.path} shrank while it was read. Start again.")
-            return data
-
-        def next_line(position: int, limit: int) -> int:
-            """The first line start from `position` on, or something past `limit` if none is before it."""
-            for start in range(position - 1, limit, _LOOK_BYTES):
-                window = read(start, _LOOK_BYTES + 1).to_pybytes()
-                ends = [end for mark in (b"\n", b"\r") if (end := window.find(mark, 0, _LOOK_BYTES)) >= 0]
-                if ends:
-                    return min(size, start + min(ends) + 1 + window.startswith(b"\r\n", min(ends)))
-                if start - position > MAX_RECORD_BYTES:
-                    raise _too_long(place, position)
-            return size
-
-        stop = size * (piece + 1) // pieces
-        start = next_line(size * piece // pieces, stop) if piece else 0
-        while start < stop:
-            end = next_line(stop if stop - start < CHUNK_BYTES * 3 // 2 else start + CHUNK_BYTES, size)
-            yield read(start, end - start), start
-            start = end
-
-
-def _cut_stream(place: Place) -> Iterator[tuple[bytes, int]]:
-    held: list[bytes] = []
-    offset = 0
-    for data in _read_text(place.file, place.options):
-        # A CR at the very end may be half of a CRLF.
-        if end := data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1:
-            block = b"".join([*held, memoryview(data)[:end]])
-            yield block, offset
-            offset += len(block)
-            held.clear()
-        held.append(data[end:])
-        if sum(map(len, held)) > MAX_RECORD_BYTES:
-            raise _too_long(place, offset)
-    yield b"".join(held), offset
-
-
-def _read_text(file: DataFile, options: ReadOptions) -> Iterator[bytes]:
+def read_text(file: DataFile, options: ReadOptions, start: int = 0) -> Iterator[bytes]:
+    """The file in UTF-8, cut anywhere."""
     with open_bytes(file, options) as raw:
+        if start:
+            raw.seek(start)
         reads = iter(lambda: raw.read(CHUNK_BYTES), b"")
         if options.encoding == "utf-8":
             yield from reads
@@ -149,3 +109,56 @@ def _read_text(file: DataFile, options: ReadOptions) -> Iterator[bytes]:
                     yield text.encode(errors="surrogatepass")
             except UnicodeError as error:  # UTF-16 and UTF-32 insist on a byte order mark.
                 raise SourceError(f"{file.path} is not {options.encoding} text ({error}). Change encoding=.") from error
+
+
+def is_utf8(data: bytes) -> bool:
+    try:
+        return data.isascii() or bool(data.decode())
+    except UnicodeDecodeError:
+        return False
+
+
+def wrong_encoding(options: ReadOptions) -> str:
+    return (
+        f"this is not {options.encoding} text. Pass encoding=, such as 'cp1252' or 'utf-16' for a file from Windows; "
+        "a compressed file's name must end in .gz, .zst or the like."
+    )
+
+
+def _check_start(place: Place, data: bytes) -> bytes:
+    """Drops the byte order mark. UTF-16 has no good line, so it is refused even where bad ones are skipped."""
+    # ASCII in UTF-16 is valid UTF-8, with a zero after or before each letter.
+    zeros = len(data) >= 4 and any(data[i] and not any(data[1 - i : 64 : 2]) for i in (0, 1))
+    if zeros or data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise place.error(0, wrong_encoding(place.options))
+    return data.removeprefix(codecs.BOM_UTF8)
+
+
+def _count_lines(data: bytes) -> int:
+    count = int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))  # Ten times as fast as `bytes.count`.
+    return count + data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else count
+
+
+def _whole_lines(file: DataFile, options: ReadOptions, start: int, stop: int | None) -> Iterator[bytes]:
+    """The lines that start from `start` on and before `stop`, about `CHUNK_BYTES` at a time."""
+    offset = max(0, start - 1)  # The byte before tells whether a line starts at `start`.
+    held = [b""]
+    for data in chain(read_text(file, options, offset), [b""]):
+        end = data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1  # A CR at the very end may be half of a CRLF.
+        if end or not data or held[-1].endswith(b"\r"):
+            block, held = b"".join([*held, memoryview(data)[:end]]), []
+            first = _line_end(block, 0) if offset < start else 0
+            yield block[first : None if stop is None else _line_end(block, stop - 1 - offset)]
+            offset += len(block)
+        held.append(data[end:])
+        unfinished = sum(map(len, held))
+        if stop is not None and (offset >= stop or (offset < start and offset + unfinished > stop)):
+            return
+        if unfinished > MAX_RECORD_BYTES:
+            raise SourceError(f"{file.path} has a line of over 1 GiB, at byte {offset}. Check format=, or split it.")
+
+
+def _line_end(data: bytes, position: int) -> int:
+    found = _LINE_END.search(data, position)
+    assert found is not None
+    return found.end()

@@ -3,30 +3,32 @@
 import glob
 import os
 import re
-import stat
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
 from torch_dedup.errors import SourceError
-from torch_dedup.sources.formats.base import DataFile, locate
+from torch_dedup.sources.formats.base import DataFile
+from torch_dedup.sources.formats.splits import check_one_split, without_leftovers
+from torch_dedup.sources.formats.storage import local_version, locate, patiently, remote_version, version_of_entry
 
 _FORMATS = {
     **dict.fromkeys(("arrow", "arrows", "feather", "ipc"), "arrow"),
-    **dict.fromkeys(("json", "jsonl", "ndjson"), "jsonl"),
+    **dict.fromkeys(("jsonl", "ndjson"), "jsonl"),
     **dict.fromkeys(("parq", "parquet", "pq"), "parquet"),
     **dict.fromkeys(("tab", "tsv"), "tsv"),
     **dict.fromkeys(("text", "txt"), "text"),
-    "csv": "csv",
+    **{name: name for name in ("csv", "json", "tar")},
 }
-_COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "lz4": "lz4"}
+_COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "lz4": "lz4", "xz": "xz"}
 REFERENCES_SUFFIX = ".dedup-refs.parquet"  # Of the table that `torch-dedup copy` writes beside its output.
 # What Spark, Hugging Face, operating systems and people leave beside their data.
 _NOT_DATA = re.compile(
     r"\..*|~\$.*|.*\.crc|_success|_(common_)?metadata|_(started|committed)_.*|_temporary|__macosx"
-    r"|thumbs\.db|desktop\.ini|(readme|licen[cs]e)(\.(md|rst|txt))?|dataset_(dict|infos?)\.json"
+    r"|thumbs\.db|desktop\.ini|(readme|licen[cs]e)(\.(md|rst|txt))?|dataset_infos?\.json"
     rf"|.*{re.escape(REFERENCES_SUFFIX)}",
     re.IGNORECASE,
 )
@@ -40,7 +42,7 @@ def classify(path: str) -> tuple[str | None, str | None]:
     """The format and the compression that a file's name promises."""
     if _URL.match(path):
         path = path.partition("::")[0].partition("?")[0]
-    suffixes = os.path.basename(path).lower().split(".")[1:]
+    suffixes = os.path.basename(path).lower().replace(".tgz", ".tar.gz").split(".")[1:]
     compression = _COMPRESSIONS[suffixes.pop()] if suffixes and suffixes[-1] in _COMPRESSIONS else None
     return _FORMATS.get(suffixes[-1]) if suffixes else None, compression
 
@@ -49,26 +51,26 @@ def list_files(pattern: str, format: str | None, storage_options: Mapping[str, A
     """The files that one path, folder or glob stands for, sorted by name."""
     pattern = pattern.removeprefix("file://")
     try:
-        found = sorted(_find_remote(pattern, storage_options) if _URL.match(pattern) else _find_local(pattern))
+        find = partial(_find_remote, storage_options=storage_options) if _URL.match(pattern) else _find_local
+        listed = patiently(pattern, lambda: sorted(find(pattern)))
+        found = {each[0]: each for each in listed}  # `**` matches folders and their files.
+        paths = list(found) if format == "documents" else without_leftovers(list(found), storage_options)
     except SourceError:
         raise
     except Exception as error:  # Each of fsspec's file systems has its own, as for a lack of credentials.
         raise SourceError(f"{pattern} cannot be listed: {error}") from error
-    if not found:
+    if not paths:
         raise SourceError(f"No data file is at {pattern}. Check the path: a file, a folder or a glob.")
-    found = list({each[0]: each for each in found}.values())  # `**` matches folders and their files.
-    # `datasets` saves state.json beside its Arrow files. Anywhere else that name may be data.
-    arrow_folders = {os.path.dirname(path) for path, *_ in found if path.endswith(".arrow")}
+    if format != "documents" and (os.path.isdir(pattern) or not glob.has_magic(pattern)):
+        check_one_split(pattern, [below for *_, below in found.values()])
     files = []
-    for path, size, stamp, below in found:
+    for path, size, stamp, below in map(found.__getitem__, paths):
         folders = below.split("/")[:-1]
-        if os.path.basename(path) == "state.json" and os.path.dirname(path) in arrow_folders:
-            continue
         promised, compression = classify(path)
         if (chosen := format or promised) is None:
             raise SourceError(
-                f"The name of {path} does not tell its format. Pass format= (parquet, arrow, jsonl, csv, "
-                "tsv or text), or leave it out with a glob such as '*.parquet'."
+                f"The name of {path} does not tell its format. Pass format= (parquet, arrow, json, jsonl, csv, "
+                "tsv, text, tar, or documents for one record a file), or leave it out with a glob such as '*.parquet'."
             )
         if "_delta_log" in folders:
             raise SourceError(
@@ -92,12 +94,7 @@ def _partition(folders: list[str]) -> tuple[tuple[str, str | None], ...]:
 
 def look_again(file: DataFile, storage_options: Mapping[str, Any]) -> DataFile:
     """The file with the size and stamp that it has now."""
-    if file.is_local:
-        size, stamp = _describe_local(file.path)
-    else:
-        filesystem, path = locate(file.path, storage_options)
-        filesystem.invalidate_cache(path)
-        size, stamp = _describe_remote(filesystem.info(path))
+    size, stamp = local_version(file.path) if file.is_local else remote_version(file.path, storage_options)
     return file._replace(size=size, stamp=stamp)
 
 
@@ -113,10 +110,11 @@ def list_again(files: list[DataFile], storage_options: Mapping[str, Any]) -> dic
             filesystem, folder = locate(url, storage_options)
             filesystem.invalidate_cache(folder)
             with suppress(OSError):  # Reading may be allowed where listing is not.
-                entries = {entry["name"].rpartition("/")[2]: entry for entry in filesystem.ls(folder, detail=True)}
+                listing = patiently(url, partial(filesystem.ls, folder, detail=True))
+                entries = {entry["name"].rpartition("/")[2]: entry for entry in listing}
                 for file in members:
                     if entry := entries.get(file.path.rpartition("/")[2]):
-                        size, stamp = _describe_remote(entry)
+                        size, stamp = version_of_entry(entry)
                         fresh[file] = file._replace(size=size, stamp=stamp)
     return fresh
 
@@ -138,24 +136,17 @@ def _find_local(pattern: str) -> Iterator[_Found]:
 
 def _walk(path: str, below: str, ancestors: tuple[str, ...] = ()) -> Iterator[_Found]:
     if not os.path.isdir(path):
-        yield path, *_describe_local(path), below
+        yield path, *local_version(path), below
     elif (real := os.path.realpath(path)) not in ancestors:
         for name in filter(_is_data, os.listdir(path)):
             yield from _walk(os.path.join(path, name), f"{below}/{name}", (*ancestors, real))
-
-
-def _describe_local(path: str) -> tuple[int, str]:
-    status = os.stat(path)
-    if not stat.S_ISREG(status.st_mode):
-        raise SourceError(f"{path} is a pipe or a device, which cannot be read again. Save it to a file.")
-    return status.st_size, str(status.st_mtime_ns)
 
 
 def _find_remote(url: str, storage_options: Mapping[str, Any]) -> Iterator[_Found]:
     filesystem, path = locate(url, storage_options)
     filesystem.invalidate_cache()
     if filesystem.isfile(path):
-        yield url, *_describe_remote(filesystem.info(path)), ""
+        yield url, *version_of_entry(filesystem.info(path)), ""
         return
     literal = path.rstrip("/")
     if glob.has_magic(path):
@@ -168,10 +159,6 @@ def _find_remote(url: str, storage_options: Mapping[str, Any]) -> Iterator[_Foun
     outer = url.partition("::")[2]
     for name, entry in entries.items():
         if entry["type"] != "directory" and not name.endswith("/") and _is_data(below := name[len(literal) :]):
-            yield filesystem.unstrip_protocol(name) + (outer and f"::{outer}"), *_describe_remote(entry), below
-
-
-def _describe_remote(entry: Mapping[str, Any]) -> tuple[int, str]:
-    # Each file system has its own name for what changes with the content.
-    names = "ETag", "etag", "blob_id", "CRC", "generation", "mtime", "last_modified", "created"
-    return entry.get("size") or 0, str(next((entry[name] for name in names if entry.get(name)), ""))
+            # The links on a web page say nothing about their files.
+            version = version_of_entry(filesystem.info(name) if entry.get("size") is None else entry)
+            yield filesystem.unstrip_protocol(name) + (outer and f"::{outer}"), *version, below

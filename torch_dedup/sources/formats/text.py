@@ -4,33 +4,31 @@ from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from torch_dedup.kernels import kernel
-from torch_dedup.sources.formats.base import DataFile, FileChunk, ReadOptions, apply_schema, select_columns
-from torch_dedup.sources.formats.lines import count_pieces, read_blocks, strings
-from torch_dedup.sources.formats.search import CR, LF, Bytes, copy_bytes, find
+from torch_dedup.sources.formats.base import DataFile, ReadOptions, apply_schema, select_columns
+from torch_dedup.sources.formats.file_chunk import FileChunk
+from torch_dedup.sources.formats.lines import BadLines, is_utf8, piece_sizes, read_piece, wrong_encoding
 
-__all__ = ["count_pieces", "read"]
+__all__ = ["piece_sizes", "read"]
 
 
 def read(file: DataFile, piece: int, options: ReadOptions) -> Iterator[FileChunk]:
     select_columns(file.path, ["text"], options)
-    for data, _ in read_blocks(file, options, piece, count_pieces(file, options)):
-        text, offsets = np.empty(data.size, np.uint8), np.empty(data.size + 1, np.int32)
-        count = _split(data, text, offsets)
-        batch = pa.record_batch([strings(text, offsets[: count + 1].copy())], names=["text"])
-        yield FileChunk(apply_schema(file.path, batch, options.schema), file.path)
+    place, blocks = read_piece(file, piece, options)
+    bad = BadLines(place)
+    for data, first in blocks:
+        lines = data.splitlines()
+        if not is_utf8(data):
+            for number, line in enumerate(lines, first):
+                if not is_utf8(line):
+                    bad.add(number, wrong_encoding(options))
+            lines = list(filter(is_utf8, lines))
+        batch = apply_schema(file.path, pa.record_batch([_strings(lines)], names=["text"]), options.schema)
+        yield bad.counted_in(FileChunk(batch, file.path, options))
 
 
-@kernel
-def _split(data: Bytes, text: Bytes, offsets: NDArray[np.int32]) -> int:
-    offsets[0] = position = written = count = 0
-    while position < data.size:
-        end = find(data, position, data.size, LF, CR, 0)
-        copy_bytes(text, written, data, position, end - position)
-        written += end - position
-        count += 1
-        offsets[count] = written
-        position = end + 2 if end + 1 < data.size and data[end] == CR and data[end + 1] == LF else end + 1
-    return count
+def _strings(lines: list[bytes]) -> pa.StringArray:
+    """`pa.array(lines)`, but that imports pandas wherever it is installed."""
+    offsets = np.zeros(len(lines) + 1, np.int32)
+    np.cumsum(np.fromiter(map(len, lines), np.int32, len(lines)), out=offsets[1:])
+    return pa.Array.from_buffers(pa.string(), len(lines), [None, pa.py_buffer(offsets), pa.py_buffer(b"".join(lines))])
