@@ -10,6 +10,7 @@ from tests.wal.helpers import KEY, flip, resume, save, segments
 from torch_dedup import DedupDataLoader, DedupIterableDataset
 from torch_dedup.cli import main
 from torch_dedup.hashing import digest_records
+from torch_dedup.hashing.sketches import sketch_values
 from torch_dedup.wal import Log
 
 TEXTS = ["apple", "pear", "\x1b[2Jwiped\n\u202e", "plum", "fig", "lime"]
@@ -111,6 +112,19 @@ def test_find_takes_several_files_and_says_which_holds_a_match(cli, tmp_path):
     matches = [(m["row"], Path(m["file"]).name, m["file_row"], m["step"]) for m in cli(*asking, "--json")["matches"]]
     assert matches == [(1, "a.txt", 1, 0), (4, "b.txt", 2, 1)]
     assert "b.txt    2      yes" in cli(*asking)
+
+
+def test_find_near_shows_the_similarity(cli):
+    text = " ".join(f"word{number}" for number in range(100))
+    with Log("near/dedup", KEY) as log:
+        log.append(0, 7, digest_records([text]), sketch_values([text]))
+    asking = ("--text", f"{text} footer", "--text", "fig")
+    assert "0 of 2" in cli("find", "near", *asking, status=1)
+    header, hit, miss, total = cli("find", "near", *asking, "--near").splitlines()
+    assert (header.split()[4], hit.split()[:4], miss.split()[4]) == ("similarity", ["0", "yes", "0", "7"], "-")
+    assert 0.95 < float(hit.split()[4]) <= 1
+    assert total == "1 of 2 records trained on, or near one that was"
+    assert "without" in cli("find", "run", *asking, "--near", "0.7", status=2)
 
 
 def test_steps_of_version_1_are_called_batches(cli):

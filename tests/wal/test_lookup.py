@@ -5,8 +5,11 @@ import pytest
 import torch
 
 from tests.wal.helpers import KEY, resume, save, state
-from torch_dedup.errors import DigestError
+from torch_dedup.errors import DigestError, SetupError
 from torch_dedup.hashing import describe_key, digest_records, normalized_text
+from torch_dedup.hashing.sketches import sketch_values
+from torch_dedup.log import log as log_module
+from torch_dedup.log import reader
 from torch_dedup.wal import Log, find, find_text
 
 RECORDS = [{"id": n, "text": f"Line {n}", 'odd", name': n % 7} for n in range(10)]
@@ -91,3 +94,29 @@ def test_a_loader_whose_key_does_not_fit_is_named(tmp_path):
     assert (found.logs[found.log[0]], found.step[0]) == ("texts", 4)
     assert found.notes[0].startswith("Did not look in ids")
     assert find(tmp_path / "a.pt", []).trained.tolist() == []
+
+
+def document(seed, changed=0):
+    words = [f"w{word}" for word in np.random.default_rng(seed).integers(10**6, size=200)]
+    return " ".join(["other"] * changed + words[changed:])
+
+
+def test_near_finds_a_similar_record_and_prefers_an_equal_one(tmp_path, monkeypatch):
+    monkeypatch.setattr(log_module, "FRAME_DIGESTS", 4)
+    monkeypatch.setattr(reader, "_BLOCK_DIGESTS", 4)
+    log = Log(None, KEY)
+    log.append(0, 0, digest_records([document(99)]))
+    for step, text in enumerate([*map(document, range(20)), document(3, 2)], 1):
+        log.append(0, step, digest_records([text]), sketch_values([text]))
+    path = save(tmp_path / "a.pt", log)
+    texts = [document(17, 4), document(17, 5), document(3, 2), document(5, 45), document(50), document(99, 1), "w"]
+    for found in (find(path, [{"text": text} for text in texts], near=0.8), find_text(path, texts, near=0.8)):
+        assert found.step.tolist() == [18, 18, 21, -1, -1, -1, -1]
+        assert np.allclose(found.similarity, [0.96, 0.95, 1, 0, 0, 0, 0], atol=0.06)
+        assert found.notes == ["Without near=, 1 record got no sketch, and can only match an equal one."]
+    assert find_text(path, texts, near=0.5).step[3] == 6
+    assert find(path, [], near=0.8).step.tolist() == []
+    with pytest.raises(SetupError, match=r"0\.5 to 1"):
+        find_text(path, texts, near=80)
+    with pytest.raises(DigestError, match="no sketches"):
+        find(save(tmp_path / "b.pt", trained_on(RECORDS, "text")), RECORDS, near=0.8)

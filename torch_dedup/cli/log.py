@@ -48,6 +48,8 @@ def register(subcommands: "argparse._SubParsersAction[argparse.ArgumentParser]")
     what.add_argument("--record", action="append", type=_record, metavar="JSON", help="a record; may be repeated")
     what.add_argument("--file", action="append", metavar="PATH", help=_FILE_HELP)
     find.add_argument("--key", action="append", metavar="COLUMN", help=_KEY_HELP)
+    about = "also match a record that is at least this similar (default: 0.8), if the run had near="
+    find.add_argument("--near", nargs="?", const=0.8, type=float, metavar="SIMILARITY", help=about)
     find.add_argument("--limit", type=_count, metavar="N", help="list N matches (default: 20; all with --json)")
     inputs.add_reading_options(find)
 
@@ -168,10 +170,8 @@ def _find(arguments: argparse.Namespace) -> int:
     if arguments.text and arguments.key:
         raise SourceError("--text has no columns. Leave out --key, or use --record.")
     with _progress("records") as progress:
-        if arguments.text:
-            found = find_text(arguments.path, records, search=arguments.wal_dir, progress=progress)
-        else:
-            found = find(arguments.path, records, key=arguments.key, search=arguments.wal_dir, progress=progress)
+        look_up: Any = find_text if arguments.text else partial(find, key=arguments.key)
+        found = look_up(arguments.path, records, near=arguments.near, search=arguments.wal_dir, progress=progress)
     total, trained = len(found.trained), int(found.trained.sum())
     limit = 20 if arguments.limit is None and not arguments.json else arguments.limit
     rows = found.trained.nonzero()[0][:limit]
@@ -183,9 +183,10 @@ def _find(arguments: argparse.Namespace) -> int:
         _print_json({"records": total, "trained": trained, "matches": matches, "notes": notes})
     else:
         shown = rows.tolist() if arguments.file else list(range(total))
-        _say_matches(found, shown, _records_at(records, shown))
+        _say_matches(found, shown, _records_at(records, shown), arguments.near is not None)
         rest = f"; the first {len(rows):,} are listed" if arguments.file and 0 < len(rows) < trained else ""
-        _say(f"{trained:,} of {counted(total, 'record')} trained on{rest}")
+        near = "" if arguments.near is None else ", or near one that was"
+        _say(f"{trained:,} of {counted(total, 'record')} trained on{near}{rest}")
         for note in notes:
             _say(f"note: {note}")
     return 0 if trained else 1
@@ -199,7 +200,7 @@ def _places(found: "Found", rows: Iterable[int]) -> list[tuple[str | None, int]]
 
 
 def _match(found: "Found", row: int, file: str | None, file_row: int) -> dict[str, Any]:
-    when = {name: getattr(found, name)[row].item() for name in ("pass_index", "step", "counts_batches")}
+    when = {name: getattr(found, name)[row].item() for name in ("pass_index", "step", "counts_batches", "similarity")}
     return {"row": row, "file": file, "file_row": file_row, **when, "log": found.logs[found.log[row]]}
 
 
@@ -226,13 +227,15 @@ def _records_at(records: Any, rows: list[int]) -> list[Any]:
     return picked
 
 
-def _say_matches(found: "Found", rows: list[int], records: list[Any]) -> None:
+def _say_matches(found: "Found", rows: list[int], records: list[Any], near: bool) -> None:
     table = []
     for row, (file, file_row), record in zip(rows, _places(found, rows), records, strict=True):
         line = {"file": str(file), "row": f"{file_row:,}", "trained": "no", "pass": "-", "step": "-", "log": "-"}
         if found.trained[row]:
             line |= {"trained": "yes", "pass": f"{found.pass_index[row]:,}", "step": f"{found.step[row]:,}"}
             line["log"] = found.logs[found.log[row]]
+        if near:
+            line["similarity"] = f"{found.similarity[row]:.2f}" if found.trained[row] else "-"
         for column, values in (("file", found.files), ("log", found.logs)):
             if len(values) <= 1:
                 del line[column]

@@ -1,17 +1,21 @@
 """Whether a checkpoint was trained on given records, and at which step."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torch_dedup.errors import DigestError, LogError
+from torch_dedup.hashing.fingerprints import Fingerprints
 from torch_dedup.log.history import named_logs
 from torch_dedup.log.log import Log
+from torch_dedup.log.reader import Block
 from torch_dedup.log.storage import StrPath
+from torch_dedup.printing import counted
 from torch_dedup.wal.audit import Progress, no_progress
 from torch_dedup.wal.records import as_records, matching_key, read_chunks
 
@@ -30,6 +34,7 @@ class Found:
     logs: list[str]  # The loaders of a checkpoint, or the runs of a folder.
     notes: list[str]
     counts_batches: NDArray[np.bool_]  # True where version 1 logged the record.
+    similarity: NDArray[np.float64]  # Estimated, of the record that was trained on: 1 if it is equal, 0 if none.
     files: dict[str, int] = field(default_factory=dict)  # Where each file's records begin.
 
 
@@ -38,105 +43,170 @@ def find(
     records: Iterable[Any] | StrPath,
     *,
     key: "Key" = None,
+    near: float | None = None,
     search: Sequence[StrPath] = (),
     progress: Progress = no_progress,
 ) -> Found:
     """Looks up `records`, or those of a data file, in a checkpoint or in all runs of a log folder.
 
     They are digested with the log's own key. Pass `key` if that is a function, or if the fields have other
-    names here.
+    names here. With `near`, a record that was not trained on is also matched by one that is at least this similar.
     """
+    from torch_dedup.sources.keys import fingerprints
+
     records = as_records(records)
     files: dict[str, int] = {}
 
-    def digests(description: str) -> NDArray[np.uint64]:
+    def forms(description: str) -> list[Fingerprints]:
         matching = matching_key(description, key)
-        parts, count = [np.empty(0, np.uint64)], 0
+        parts, count = [], 0
         for file, _, chunk in read_chunks(records):
             if file is not None:
                 files.setdefault(file, count)
-            parts.append(chunk.digests(matching))
+            parts.append(fingerprints(chunk, matching, near is not None))
             count += len(chunk)
             progress(len(chunk))
-        return np.concatenate(parts)[None]
+        return [Fingerprints.join(parts)]
 
-    return replace(_look_up(named_logs(path, search), digests, progress, []), files=files)
+    return replace(_look_up(named_logs(path, search), forms, near, progress, []), files=files)
 
 
 def find_text(
     path: StrPath,
     texts: str | Iterable[str],
     *,
+    near: float | None = None,
     search: Sequence[StrPath] = (),
     progress: Progress = no_progress,
 ) -> Found:
     """Looks up texts as values of the key's one field, or as records that hold nothing else."""
-    from torch_dedup.hashing import digest_records
+    from torch_dedup.sources.chunks import RecordChunk
+    from torch_dedup.sources.keys import fingerprints
 
     wanted = [texts] if isinstance(texts, str) else list(texts)
     notes = []
 
-    def digests(description: str) -> NDArray[np.uint64]:
+    def forms(description: str) -> list[Fingerprints]:
         key = matching_key(description, None)
         fields: Any = getattr(key, "fields", key)
+        if fields is not None and len(fields) > 1:
+            raise DigestError(f"The key is {description}, which a text alone cannot match. Give the whole record.")
+        lists: list[list[Any]] = [[{fields[0] if fields else "text": text} for text in wanted]]
         if fields is None:
             notes.append(
                 "The key is the whole record, so a text matches only a record that is that text or "
                 '{"text": it}. Give any other record in full.'
             )
-            return np.stack([digest_records(wanted, key), digest_records([{"text": t} for t in wanted], key)])
-        if len(fields) > 1:
-            raise DigestError(f"The key is {description}, which a text alone cannot match. Give the whole record.")
-        return digest_records([{fields[0]: text} for text in wanted], key)[None]
+            lists.append(wanted)
+        return [fingerprints(RecordChunk(records), key, near is not None) for records in lists]
 
-    return _look_up(named_logs(path, search), digests, progress, notes)
+    return _look_up(named_logs(path, search), forms, near, progress, notes)
+
+
+# What is known of each record.
+_ANSWER = np.dtype([("log", "i8"), ("pass", "i8"), ("step", "i8"), ("batches", "?"), ("similarity", "f8")])
+_NOT_FOUND = np.array((-1, -1, -1, False, 0), _ANSWER)
+_Answers = NDArray[Any]
 
 
 def _look_up(
     logs: list[tuple[str, Log]],
-    digests_for: Callable[[str], NDArray[np.uint64]],
+    forms_for: Callable[[str], list[Fingerprints]],
+    near: float | None,
     progress: Progress,
     notes: list[str],
 ) -> Found:
-    """`digests_for(key)` has a row for each form that the records may have had."""
+    """`forms_for(key)` gives the records in each form that they may have had."""
     by_key = defaultdict(list)
     for number, (_, log) in enumerate(logs):
         by_key[log.key].append((number, log))
-    answers, failures = [], []
+    found: list[_Answers] = []
+    failures = []
     for key, group in by_key.items():
         try:
-            forms = digests_for(key)
+            forms = forms_for(key)
+            records = Fingerprints.join(forms)
+            answers = _first_commits(records.digests, group, progress)
+            if near is not None:
+                _add_near(answers, records, near, group, progress, notes)
+            found += np.split(answers, len(forms))
         except DigestError as error:  # Another loader's key may still fit these records.
             failures.append(error)
             notes.append(f"Did not look in {', '.join(logs[number][0] for number, _ in group)}: {error}")
-        else:
-            answers += np.split(_first_commits(forms.ravel(), group, progress), len(forms), axis=1)
-    if not answers:
+    if not found:
         raise failures[0] if failures else LogError("The log is empty: nothing has been committed yet.")
-    merged = answers[0]
-    for answer in answers[1:]:
-        merged = np.where(merged[0] >= 0, merged, answer)
-    number, pass_index, counts_batches, step = merged
-    if old := np.count_nonzero(counts_batches > 0):
+    best = reduce(lambda kept, other: np.where(other["similarity"] > kept["similarity"], other, kept), found)
+    if old := np.count_nonzero(best["batches"]):
         notes.append(f"torch_dedup 0.1 logged {old:,} of these, and its steps count batches, not optimizer steps.")
-    return Found(number >= 0, pass_index, step, number, [name for name, _ in logs], notes, counts_batches > 0)
+    return Found(
+        trained=best["log"] >= 0,
+        pass_index=best["pass"].copy(),
+        step=best["step"].copy(),
+        log=best["log"].copy(),
+        logs=[name for name, _ in logs],
+        notes=notes,
+        counts_batches=best["batches"].copy(),
+        similarity=best["similarity"].copy(),
+    )
 
 
-def _first_commits(digests: NDArray[np.uint64], logs: list[tuple[int, Log]], progress: Progress) -> NDArray[np.int64]:
-    """Four rows: the log, the pass, whether the step counts batches, and the step."""
+def _blocks(logs: list[tuple[int, Log]], progress: Progress) -> Iterator[tuple[int, Block]]:
+    for number, log in logs:
+        for block in log.read_own():
+            yield number, block
+            progress(len(block.digests))
+
+
+def _matches(log: int, block: Block, rows: NDArray[np.int64], similarity: Any) -> _Answers:
+    answers = np.full(len(rows), np.array((log, block.pass_index, 0, not block.optimizer_steps, 0), _ANSWER))
+    answers["step"], answers["similarity"] = block.steps[rows], similarity
+    return answers
+
+
+def _first_commits(digests: NDArray[np.uint64], logs: list[tuple[int, Log]], progress: Progress) -> _Answers:
     from torch_dedup.tables import DigestMap
 
     waiting = DigestMap()
     first_rows = waiting.setdefault(digests, np.arange(len(digests)))
-    answer = np.full((4, len(digests)), -1)
-    for number, log in logs:
-        for block in log.read_own():
-            rows = waiting.get(block.digests)
-            hits = np.flatnonzero(rows >= 0)
-            hits = hits[answer[0, rows[hits]] < 0]
-            if len(hits):
-                rows, first = np.unique(rows[hits], return_index=True)
-                answer[:3, rows] = [[number], [block.pass_index], [not block.optimizer_steps]]
-                answer[3, rows] = block.steps[hits[first]]
-            progress(len(block.digests))
-    return answer[:, first_rows]
+    answers = np.full(len(digests), _NOT_FOUND)
+    for number, block in _blocks(logs, progress):
+        rows = waiting.get(block.digests)
+        hits = np.flatnonzero(rows >= 0)
+        hits = hits[answers["log"][rows[hits]] < 0]
+        if len(hits):
+            rows, first = np.unique(rows[hits], return_index=True)
+            answers[rows] = _matches(number, block, hits[first], 1)
+    return answers[first_rows]
+
+
+def _add_near(
+    answers: _Answers,
+    records: Fingerprints,
+    threshold: float,
+    logs: list[tuple[int, Log]],
+    progress: Progress,
+    notes: list[str],
+) -> None:
+    """Judges the records that were not found as training would have, against one block at a time to save memory."""
+    from torch_dedup.index.near import Near, check_threshold
+
+    check_threshold(threshold)
+    sketched = unsketched = 0
+    for number, block in _blocks(logs, progress):
+        if block.sketches is None:
+            unsketched += len(block.digests)
+            continue
+        sketched += len(block.digests)
+        if len(waiting := np.flatnonzero(answers["log"] < 0)):
+            kept = Near(threshold)
+            kept.load([block.fingerprints], len(block.digests))
+            partners = kept.partners(records[waiting])
+            hits = partners.numbers >= 0
+            answers[waiting[hits]] = _matches(number, block, partners.numbers[hits], partners.similarities[hits])
+    if unsketched and not sketched:
+        raise DigestError(
+            "The run was trained without near=, so its log has no sketches and can only match equal records. "
+            "Ask for those, or compare with the training data itself."
+        )
+    if unsketched:
+        notes.append(f"Without near=, {counted(unsketched, 'record')} got no sketch, and can only match an equal one.")
