@@ -11,6 +11,7 @@ import torch
 
 from tests.wal.helpers import KEY, entries, flip, resume, save, segments, state, write
 from torch_dedup.errors import LogError
+from torch_dedup.log import Steps
 from torch_dedup.log.checkpoints import pack_state, unpack_state
 from torch_dedup.wal import Log, info, is_history, open_history, verify
 
@@ -157,6 +158,22 @@ def test_the_samples_of_version_1_still_open():
     assert [entries(log) for log in open_history(folder / "state.pt")] == [fork]
     assert entries(open_history(folder / "sealed")[0]) == first
     assert verify(folder).ok
+
+
+def test_the_samples_of_version_2_still_open():
+    first = [(0, 0, 1), (0, 0, 2), (0, 1, 2**64 - 1)]
+    fork = [*first, (0, 2, 4), (1, 3, 1), (1, 3, 4)]
+    folder = SAMPLES / "v2"
+    assert [entries(log) for log in open_history(folder)] == [[*first, (0, 2, 3)], fork]
+    pointed = resume((folder / "pointer.snapshot").read_bytes(), search=[folder / "dedup"])
+    for log in (pointed, *open_history(folder / "checkpoint-4")):
+        assert entries(log) == fork
+        plain, _, last = log.read()
+        assert (plain.optimizer_steps, plain.sketches, last.sketches.tolist()) == (True, None, [[1] * 64, [4] * 64])
+        assert (plain.continued_steps.tolist(), plain.continued.tolist()) == ([1], [2])
+    assert Steps(folder, 1, 3).digests()[KEY].tolist() == [2, 3, 2**64 - 1]
+    assert entries(open_history(folder / "sealed")[0]) == first
+    assert (verify(folder).ok, verify(folder / "sealed").digests) == (True, 3)
 
 
 @pytest.mark.parametrize("name", ["embedded.snapshot", "pointer.snapshot"])
