@@ -25,6 +25,7 @@ _MIXER = _U(0xD6E8FEB86659FD93)
 _NEXT_LETTER = _U(0x9E3779B97F4A7C15)
 _NEXT_WORD = _U(0xC2B2AE3D27D4EB4F)
 _INTEGER = _U(0x165667B19E3779F9)
+_HANGUL = 0xAC00
 _WORDS_PER_BYTE = 2  # At most: a character of three bytes can fold to six kana.
 _BUFFER_WORDS = 1 << 16  # Few enough to stay in the cache until they are used.
 
@@ -88,6 +89,15 @@ def hash_shingles(words: Hashes, rest: Any, shingles: Hashes) -> None:
 def _character(code: Any) -> Any:
     value = _U(code) * _MIXER
     return value ^ value >> _U(32)
+
+
+@kernel
+def _add_syllable(word: Any, syllable: Any) -> Any:
+    """Adds the letters that a Hangul syllable decomposes into."""
+    last = syllable % _U(28)
+    word = word * _NEXT_LETTER + _character(_U(0x1100) + syllable // _U(21 * 28))
+    word = word * _NEXT_LETTER + _character(_U(0x1161) + syllable // _U(28) % _U(21))
+    return word + (word * (_NEXT_LETTER - _U(1)) + _character(_U(0x11A7) + last)) * _U(last != 0)
 
 
 def _ascii_table() -> Hashes:
@@ -194,6 +204,12 @@ def _split_text(at: int, stop: int, table: Array, ascii_table: Hashes, words: Ha
         code, size = _decode(at, stop)
         at += size
         is_text &= size > 1
+        if _HANGUL <= code < _HANGUL + 19 * 21 * 28:
+            # The loop below would do the same, but could not predict whether a syllable has two letters or three.
+            words[_U(count)] = word
+            count += word_kind > LETTER
+            word, word_kind = _add_syllable(word * _U(word_kind == LETTER), _U(code - _HANGUL)), LETTER
+            continue
         entry, place = _I(table[_U(code)]), 0
         if entry < 0:
             place = ~entry
