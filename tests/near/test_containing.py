@@ -122,6 +122,13 @@ def test_files_chats_other_scripts_and_token_ids(tmp_path):
     assert found(Containing([list(range(250, 262))]), [list(range(400)), list(range(255))]) == [True, False]
 
 
+def test_text_is_found_in_the_bytes_of_a_webdataset_sample():
+    question, other = sentences(0, 2, 12)
+    sample = {"__key__": question, "__url__": "shard.tar", "jpg": b"\xff\xd8"}
+    samples = [sample | {"txt": text.encode()} for text in in_pages([question, other])]
+    assert found(Containing([question]), samples) == [True, False]
+
+
 def test_the_source_is_read_once_and_only_when_needed():
     reads = []
     items = Containing(lambda: reads.append(1) or sentences(0, 3, 9))
@@ -147,8 +154,9 @@ def test_set_ups_that_would_exclude_nothing_are_refused(tmp_path):
     for empty in [], ["", "?"]:
         with pytest.raises(SetupError, match="no item with any words"):
             found(Containing(empty), ["a"])
-    with pytest.raises(SetupError, match="holds text, but the records' key holds token IDs"):
-        found(Containing(rows, key="question"), [[101, 2003, 102]])
+    for record in [101, 2003, 102], {"input_ids": [101, 2003, 102]}:
+        with pytest.raises(SetupError, match="are text, but the records' key holds token IDs"):
+            found(Containing(rows, key="question"), [record])
     (tmp_path / "test.txt").touch()
     with pytest.raises(SetupError, match="texts that name files"):
         Containing([str(tmp_path / "test.txt")])

@@ -175,7 +175,8 @@ def test_single_values_are_words_that_include_their_fields_name():
     assert estimate(dict.fromkeys("abcdefgh", 1), dict.fromkeys("ijklmnop", 1)) < 0.1
 
 
-def test_bytes_are_text_only_as_the_whole_key_and_if_they_are_utf_8():
+def test_bytes_may_differ_only_as_the_whole_key_and_if_they_are_utf_8():
+    assert estimate([TEXT.encode()], [TEXT.encode() + b"\1"]) < 0.1
     assert estimate(TEXT.encode(), TEXT.upper()) == 1
     assert estimate(TEXT.encode() + b"\xff\1", TEXT.encode() + b"\xff\2") < 0.1
 

@@ -18,6 +18,7 @@ Hashes = NDArray[np.uint64]
 Array = NDArray[Any]
 
 SHINGLE_WORDS = 5
+TEXT, INTEGERS = 1, 2
 
 _I: Any = np.int64
 _U: Any = np.uint64
@@ -25,6 +26,7 @@ _MIXER = _U(0xD6E8FEB86659FD93)
 _NEXT_LETTER = _U(0x9E3779B97F4A7C15)
 _NEXT_WORD = _U(0xC2B2AE3D27D4EB4F)
 _INTEGER = _U(0x165667B19E3779F9)
+_GO_ON, _GIVE_UP = map(np.bool_, (False, True))  # Not literals, for which Numba would compile a callee twice.
 _HANGUL = 0xAC00
 _WORDS_PER_BYTE = 2  # At most: a character of three bytes can fold to six kana.
 _BUFFER_WORDS = 1 << 16  # Few enough to stay in the cache until they are used.
@@ -36,7 +38,8 @@ class Words(NamedTuple):
     rows: slice
     hashes: Hashes
     bounds: Ints  # Of each row among `hashes`.
-    rest: Hashes  # For each row, a hash of the values that have no words, such as images. 0 if there are none.
+    rest: Hashes  # For each row, a hash of the values that must be equal, such as images. 0 if there are none.
+    forms: int  # Which of TEXT and INTEGERS the words came from, as bits.
 
 
 def split_words(keys: Frames) -> Iterator[Words]:
@@ -47,8 +50,8 @@ def split_words(keys: Frames) -> Iterator[Words]:
     table, start = character_table(), 0
     while start < len(keys):
         columns = keys.tags[start:], keys.addresses[start:], keys.sizes[start:]
-        count = _split_rows(*columns, table, _ASCII, native.XXH3, containers, hashes, bounds, rest)
-        yield Words(slice(start, start + count), hashes[: bounds[count]], bounds[: count + 1], rest[:count])
+        count, forms = _split_rows(*columns, table, _ASCII, native.XXH3, containers, hashes, bounds, rest)
+        yield Words(slice(start, start + count), hashes[: bounds[count]], bounds[: count + 1], rest[:count], forms)
         start += count
 
 
@@ -121,12 +124,12 @@ def _split_rows(
     words: Hashes,
     bounds: Ints,
     rests: Hashes,
-) -> int:
-    """Stops when the buffer is full, and returns the number of rows that are done."""
-    count = 0
+) -> tuple[int, int]:
+    """Stops when the buffer is full. Returns the number of rows that are done, and their forms."""
+    count = forms = 0
     for row in range(len(tags)):
         if count > _BUFFER_WORDS:
-            return row
+            return row, forms
         tag, at, size = _I(tags[row]), addresses[row], sizes[row]
         depth = rest = name = 0
         while True:
@@ -134,15 +137,23 @@ def _split_rows(
                 containers[depth, 0], containers[depth, 1] = at + size, tag
                 depth, size = depth + 1, 0
             elif tag == fmt.TEXT or (tag == fmt.BYTES and depth == 0):  # Those two have the same digest.
-                count, is_text = _split_text(at, at + size, table, ascii_table, words, count)
+                count, is_text = _split_text(at, at + size, _GO_ON, table, ascii_table, words, count)
                 if not is_text:
                     rest = call(xxh3, (at, size, rest))
+                forms |= TEXT
+            elif tag == fmt.BYTES:
+                # Bytes may only look like text, so they must be equal even if they have words.
+                longer, is_text = _split_text(at, at + size, _GIVE_UP, table, ascii_table, words, count)
+                count, rest = longer if is_text else count, call(xxh3, (at, size, rest ^ tag))
+                forms |= TEXT * is_text
             elif fmt.UINT8S <= tag <= fmt.INT64S:
                 count = _split_integers(tag, at, size, words, count)
+                forms |= INTEGERS
             elif tag == fmt.GRID and _is_one_row_of_integers(at):
                 row_at = at + HEADER_SIZE + load_i64(at + 1)
                 count = _split_integers(load_u8(row_at), row_at + HEADER_SIZE, load_i64(row_at + 1), words, count)
-            elif tag in (fmt.BYTES, fmt.FLOATS, fmt.BOOLS, fmt.GRID, fmt.IMAGE):
+                forms |= INTEGERS
+            elif tag in (fmt.FLOATS, fmt.BOOLS, fmt.GRID, fmt.IMAGE):
                 rest = call(xxh3, (at, size, rest ^ tag))
             elif tag != fmt.NULL:
                 seed = call(xxh3, (name, at - HEADER_SIZE - name, 0)) if name else 0
@@ -159,7 +170,7 @@ def _split_rows(
             tag, size = load_u8(at), load_i64(at + 1)
             at += HEADER_SIZE
         bounds[row + 1], rests[row] = count, rest
-    return len(tags)
+    return len(tags), forms
 
 
 @kernel
@@ -181,7 +192,9 @@ def _split_integers(tag: int, start: int, size: int, words: Hashes, count: int) 
 
 
 @kernel
-def _split_text(at: int, stop: int, table: Array, ascii_table: Hashes, words: Hashes, count: int) -> tuple[int, bool]:
+def _split_text(
+    at: int, stop: int, gives_up: Any, table: Array, ascii_table: Hashes, words: Hashes, count: int
+) -> tuple[int, bool]:
     """Returns the new count, and whether the text was valid UTF-8.
 
     Where a word ends cannot be predicted. So each character stores the word so far, and only the count tells
@@ -204,6 +217,8 @@ def _split_text(at: int, stop: int, table: Array, ascii_table: Hashes, words: Ha
         code, size = _decode(at, stop)
         at += size
         is_text &= size > 1
+        if gives_up and not is_text:
+            break
         if _HANGUL <= code < _HANGUL + 19 * 21 * 28:
             # The loop below would do the same, but could not predict whether a syllable has two letters or three.
             words[_U(count)] = word

@@ -12,8 +12,18 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_hexdigest
 
+from torch_dedup.errors import SetupError
 from torch_dedup.hashing.frames import Frames, Ints, running_total
-from torch_dedup.hashing.words import SHINGLE_WORDS, Hashes, Words, hash_rows, hash_shingles, split_words
+from torch_dedup.hashing.words import (
+    INTEGERS,
+    SHINGLE_WORDS,
+    TEXT,
+    Hashes,
+    Words,
+    hash_rows,
+    hash_shingles,
+    split_words,
+)
 from torch_dedup.kernels import kernel
 from torch_dedup.tables import DigestMap
 
@@ -25,6 +35,7 @@ _RARE_SHARE = 0.1
 _LONG_ITEM = 25
 _SHINGLES_PER_CELL = 8
 _PAIRS = 1 << 14
+_FORMS = {TEXT: "text", INTEGERS: "token IDs"}
 _U: Any = np.uint64
 _NO_REST = _U(0)
 
@@ -33,7 +44,7 @@ class ItemIndex:
     """Items with the same words are one item, which has the number of the first. Those without words are left out."""
 
     def __init__(self, keys: Frames) -> None:
-        self.numbers, row_hashes, words, self._bounds = _distinct_items(keys)
+        self.numbers, row_hashes, words, self._bounds, self._forms = _distinct_items(keys)
         self.fingerprint = f"{len(self.numbers)} {xxh3_64_hexdigest(np.sort(row_hashes).tobytes())}"
         count, lengths = len(self.numbers), np.diff(self._bounds)
         owners = np.repeat(np.arange(count), lengths)  # Of each word.
@@ -90,6 +101,12 @@ class ItemIndex:
         """A row and an item's number for each item that a row contains, in order."""
         found = [np.empty((2, 0), np.int64)]
         for words in split_words(keys):
+            if words.forms and self._forms and not words.forms & self._forms:
+                raise SetupError(
+                    f"The items of Containing are {_FORMS[self._forms]}, but the records' key holds "
+                    f"{_FORMS[words.forms]}, so nothing would match. Give both the same form: either key= may be "
+                    "a function that tokenizes or decodes."
+                )
             for pairs in (*self._by_shingles(words), *self._with_the_same_words(words)):
                 found.append(np.stack([pairs[0] + words.rows.start, self.numbers[pairs[1]]]))
         rows, numbers = np.concatenate(found, axis=1)
@@ -114,13 +131,16 @@ class ItemIndex:
             yield np.stack([rows, items])[:, items >= 0]
 
 
-def _distinct_items(keys: Frames) -> tuple[Ints, Hashes, Hashes, Ints]:
-    """Their numbers, a hash of each, all their words, and each item's bounds among those."""
-    parts = [(hash_rows(words), words.hashes.copy(), np.diff(words.bounds)) for words in split_words(keys)]
+def _distinct_items(keys: Frames) -> tuple[Ints, Hashes, Hashes, Ints, int]:
+    """Their numbers, a hash of each, all their words, each item's bounds among those, and the words' forms."""
+    parts, forms = [], 0
+    for part in split_words(keys):
+        parts.append((hash_rows(part), part.hashes.copy(), np.diff(part.bounds)))
+        forms |= part.forms
     row_hashes, words, lengths = map(np.concatenate, zip(*parts, strict=True))
     rows = np.arange(len(keys))
     kept = (DigestMap().setdefault(row_hashes, rows) == rows) & (lengths > 0)
-    return rows[kept], row_hashes[kept], words[kept.repeat(lengths)], running_total(lengths[kept])
+    return rows[kept], row_hashes[kept], words[kept.repeat(lengths)], running_total(lengths[kept]), forms
 
 
 def _shingles(words: Hashes) -> Hashes:

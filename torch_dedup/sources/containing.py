@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from torch_dedup.errors import DigestError, SetupError
 from torch_dedup.hashing import Key, check_key
-from torch_dedup.hashing import format as fmt
-from torch_dedup.hashing.frames import Frames, Ints
+from torch_dedup.hashing.frames import Ints
 from torch_dedup.hashing.key_values import encode_records
 from torch_dedup.index.items import ItemIndex
 from torch_dedup.sources.adapt import as_source
@@ -25,7 +24,6 @@ from torch_dedup.sources.keys import encoded_keys, key_values
 class _Items:
     values: list[Any]
     index: ItemIndex
-    kind: str | None
 
 
 class Containing:
@@ -82,13 +80,7 @@ class Containing:
 
         An item's number is its position in the source. Of items with the same words, the first is named.
         """
-        items, keys = self._items, encoded_keys(chunk.keyed(key), key)
-        if {items.kind, _kind(keys)} == {"text", "token IDs"}:
-            raise SetupError(
-                f"{self!r} holds {items.kind}, but the records' key holds {_kind(keys)}, so nothing would match. "
-                "Give both the same form: key= may be a function that tokenizes or decodes."
-            )
-        return items.index.search(keys)
+        return self._items.index.search(encoded_keys(chunk.keyed(key), key))
 
     def texts(self, numbers: Iterable[int]) -> list[str]:
         """These items, for a report."""
@@ -111,17 +103,11 @@ class Containing:
         index = ItemIndex(keys) if values else None
         if index is None or not len(index.numbers):
             raise SetupError(f"{self!r} has no item with any words, so it would exclude nothing. Check it and key=.")
-        return _Items(values, index, _kind(keys))
+        return _Items(values, index)
 
 
 def _names_a_file(item: Any) -> bool:
     return isinstance(item, str) and os.path.isfile(item)
-
-
-def _kind(keys: Frames) -> str | None:
-    if (keys.tags == fmt.TEXT).any():
-        return "text"
-    return "token IDs" if ((keys.tags >= fmt.UINT8S) & (keys.tags <= fmt.INT64S)).any() else None
 
 
 def _as_text(value: Any) -> str:
