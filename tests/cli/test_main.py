@@ -64,7 +64,7 @@ def test_scan_prints_a_report(run):
 
 def test_scan_without_a_key_names_the_id_and_the_flags_to_pass(run):
     assert run("scan", "data").splitlines()[-2:] == [
-        "At least 3 more records differ from an earlier one only in 'id'.",
+        "3 more records differ from an earlier one only in 'id'.",
         "To count those as duplicates, pass --key text",
     ]
 
@@ -134,6 +134,12 @@ def test_every_reading_option_has_a_flag(run, tmp_path):
         ("scan data --plot nowhere/a.png", "does not exist"),
         ("scan data --threads 0", "--threads must be at least 1"),
         ("scan data --schema id=int64 --schema id=string", "two types"),
+        ("scan data --near 0.2", "from 0.5 to 1"),
+        ("scan data --field data", "For --field, pass --format 'json'"),
+        ("scan data --exclude-containing data/b.jsonl", "as in --exclude-containing data/b.jsonl:id"),
+        ("copy data -o out/ --to csv", "--to must be one of parquet"),
+        ("copy data -o o.jsonl --to parquet", "name gives its format"),
+        ("copy data -o ./", "one of the inputs"),
         ("scan data --names=", "--names must name a column"),
         ("scan data --encoding undefined", "There is no encoding 'undefined'"),
         ("scan data --encoding utf-16", "Change --encoding."),
@@ -191,6 +197,41 @@ def test_normalize_ignores_case_and_spaces_but_changes_no_record(run, tmp_path, 
     assert list(FileSource("o.jsonl")) == [{"text": "Big  cat"}, {"text": "dog"}]
 
 
+def test_bad_lines_are_an_error_that_names_the_flag_which_counts_them(run, tmp_path, capsys):
+    (tmp_path / "in.jsonl").write_text('{"a": 1}\n{"a"\n{"a": 1}\n[\n{"a": 2}\n')
+    assert "pass --on-bad-lines skip." in run("scan", "in.jsonl", status=2)
+    for command in "scan in.jsonl", "copy in.jsonl -o o.jsonl":
+        assert main([*command.split(), "--on-bad-lines", "skip"]) == 0
+        printed = capsys.readouterr()
+        assert "bad lines   2  skipped" in printed.out.splitlines()
+        assert re.findall(r"(?m)^torch-dedup: warning: .*line (\d): skipped", printed.err) == ["2", "4"]
+    assert list(FileSource("o.jsonl")) == [{"a": 1}, {"a": 2}]
+
+
+def test_records_under_a_field_are_read_and_so_are_the_excluded(run, tmp_path):
+    for name, rows in ("in.json", ROWS), ("held.json", ROWS[:1]):
+        (tmp_path / name).write_text(json.dumps({"version": 1, "data": rows}))
+    run("copy", "in.json", "-o", "out/", "--field", "data", "--key", "text", "--exclude", "held.json")
+    assert json.loads((tmp_path / "out/in.json").read_text()) == [ROWS[1], ROWS[3]]
+
+
+def test_near_duplicates_and_leaks_are_shown_and_left_out(run, tmp_path):
+    page, question = " ".join(f"w{n}" for n in range(200)), "How many apples does Tom have left after lunch?"
+    texts = [page, page.replace("w100", "CHANGED"), page, f"Solve this. {question} Show your work.", "other"]
+    write(tmp_path / "in.jsonl", [{"text": text} for text in texts])
+    write(tmp_path / "quiz.csv", [{"q": question, "a": "3"}, {"q": "Who wrote this very long book?", "a": "I"}])
+    write(tmp_path / "quiz.txt", [{"text": question}])
+    assert "pass --exclude-containing" in run("scan", "in.jsonl", "--exclude", "quiz.txt").splitlines()[-1]
+    flags = "in.jsonl", "--key", "text", "--near", "0.8", "--exclude-containing", "quiz.csv:q"
+    lines = run("scan", *flags, "--plot", "a.png").splitlines()
+    assert lines[2:4] == ["duplicates  1  20.0%", "near        1  20.0% more, at 0.8"]
+    assert any(line.endswith("  ... w97 w98 w99 [-w100-]{+CHANGED+} w101 w102 w103") for line in lines)
+    assert lines[-3:] == ["quiz.csv: 1 of 2 items found, in 1 record", "records  item", f'      1  "{question}"']
+    assert json.loads(run("scan", *flags, "--json"))["near"]["by_threshold"]["0.8"] == 1
+    assert "near        1  listed there too" in run("copy", *flags, "-o", "out/")
+    assert [row["text"] for row in FileSource("out")] == [page, "other"]
+
+
 def test_the_version_is_the_installed_one(capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
@@ -221,8 +262,8 @@ def test_a_terminal_gets_a_bar_and_ctrl_c_ends_it_cleanly():
     code = """
 import sys, threading
 from torch_dedup.cli import main
-from torch_dedup.offline.buckets import Buckets
-Buckets.add = lambda *_: (print("scanning", flush=True), [threading.Event().wait(0.05) for _ in range(4000)])
+from torch_dedup.offline.exchange import Spill
+Spill.add = lambda *_: (print("scanning", flush=True), [threading.Event().wait(0.05) for _ in range(4000)])
 sys.exit(main(["scan", "data"]))
 """
     screen, terminal = pty.openpty()
@@ -233,4 +274,4 @@ sys.exit(main(["scan", "data"]))
     assert process.communicate()[0] == "" and process.returncode == 130
     shown = os.read(screen, 10_000).decode()
     os.close(screen), os.close(terminal)
-    assert "scan   0%|" in shown and shown.endswith("\rtorch-dedup: interrupted\r\n")
+    assert "hash   0%|" in shown and shown.endswith("\rtorch-dedup: interrupted\r\n")

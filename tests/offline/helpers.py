@@ -6,20 +6,29 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from torch_dedup.offline import outputs
+from torch_dedup.offline import exchange, hash_stage, inputs, near_stage, outputs
 from torch_dedup.sources.adapt import as_source
 from torch_dedup.sources.base import Shard
 from torch_dedup.sources.formats import delimited, ipc, json_file, lines, parquet, tar
 
 
-def shrink(patch, chunk=500, piece=2000, segment=1500):
-    """Makes small files span many chunks, pieces and segments. `patch` is a `setattr`."""
+def shrink(patch, chunk=500, piece=2000):
+    """Makes small files span many chunks, pieces, tasks and blocks. `patch` is a `setattr`."""
     for module in delimited, ipc, json_file, lines, parquet, tar:
         patch(module, "CHUNK_BYTES", chunk)
     for module in ipc, lines:
         patch(module, "PIECE_BYTES", piece)
-    for output in outputs.JsonlOutput, outputs.ParquetOutput:
-        patch(output, "segment_bytes", segment)
+    patch(inputs, "_PIECE_COST_BYTES", 0)
+    patch(inputs, "_LEAST_SPAN_BYTES", 4000)
+    patch(inputs, "_LEAST_STRETCH_ROWS", 170)
+    patch(hash_stage, "_BUCKET_BYTES", 2000)
+    patch(exchange, "_BLOCK_ROWS", 70)
+    patch(exchange, "_LEAST_TASK_ROWS", 150)
+    patch(near_stage, "_FEW_RECORDS", 0)
+    patch(near_stage, "_BUCKET_ROWS", 500)
+    patch(near_stage, "_STEP_ROWS", 30)
+    patch(outputs, "_GROUP_BYTES", 1500)
+    patch(outputs, "_MEMBER_BYTES", 1500)
 
 
 def write(path, rows, group=40):
@@ -53,6 +62,10 @@ def numbered(count, distinct, seed=0):
     generator = random.Random(seed)
     texts = (int(distinct * generator.random() ** 2) for _ in range(count))
     return [{"id": number, "text": f"text number {text}"} for number, text in enumerate(texts)]
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def chunks_of(source, shard=None):

@@ -1,21 +1,24 @@
 import gzip
 import json
+import os
 import signal
 import subprocess
 import sys
 from datetime import date
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tests.offline.helpers import numbered, shrink, write
-from torch_dedup import FileSource
-from torch_dedup.errors import SetupError, SourceError
-from torch_dedup.offline import copy
-from torch_dedup.offline.journal import Journal
+from tests.offline.helpers import contents, numbered, shrink, write
+from torch_dedup import FileSource, digest
+from torch_dedup.errors import DedupError, PeerError, SetupError, SourceError
+from torch_dedup.offline import copy, copying, scan
+from torch_dedup.offline.folders import LocalFolder
+from torch_dedup.offline.resolve_stage import resolve
 
 ROWS = numbered(900, 600)
 KEPT = list({row["text"]: row for row in reversed(ROWS)}.values())
@@ -25,17 +28,19 @@ KILLED = """
 import os, signal, sys
 from tests.offline.helpers import shrink
 from torch_dedup.cli import main
-from torch_dedup.offline.journal import Journal
+from torch_dedup.offline.folders import LocalFolder
 
 shrink(setattr)
-append = Journal.append
+driver, method, name = os.getpid(), *sys.argv[1].split(":")
+original = getattr(LocalFolder, method)
 
-def append_or_die(journal, *segment):
-    append(journal, *segment)
-    if len(journal.segments) == int(sys.argv[1]):
-        os.kill(os.getpid(), signal.SIGKILL)
+def die_at(folder, *arguments):
+    if name in arguments:
+        os.kill(driver, signal.SIGKILL)
+        signal.pause()
+    return original(folder, *arguments)
 
-Journal.append = append_or_die
+setattr(LocalFolder, method, die_at)
 main(sys.argv[2:])
 """
 
@@ -49,13 +54,13 @@ def data(tmp_path, monkeypatch):
 
 
 def interrupt(monkeypatch, *arguments, **options):
-    """Leaves a copy with all of its segments, unpublished."""
+    """Leaves a copy with all of its tasks done, unpublished."""
 
     def stop(*_):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Journal, "publish", stop)
+        patch.setattr(LocalFolder, "publish", stop)
         copy(*arguments, **options)
 
 
@@ -74,29 +79,105 @@ def test_first_copies_are_written_in_order_and_each_duplicate_points_to_its_own(
         assert kept["text"] == inputs[each["file"]][each["row"]]["text"]
 
 
-@pytest.mark.parametrize("name", ["o.parquet", "o.jsonl.gz"])
-def test_a_killed_copy_resumes_and_ends_with_the_same_bytes(data, tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "steps"),
+    [
+        ("o.parquet", ["write:hash-3", "write:write-2"]),
+        ("o.jsonl.gz", ["write:resolve-1", "publish:output"]),
+        ("o", ["write:write-1", "publish:c.jsonl"]),
+    ],
+)
+def test_a_killed_copy_resumes_and_ends_with_the_same_bytes(data, tmp_path, name, steps):
     whole = copy(data, tmp_path / "whole" / name, "text", threads=1)
-    for segments in 2, 5:
-        command = [sys.executable, "-c", KILLED, str(segments), "copy", data, "-o", tmp_path / name, "--key", "text"]
-        assert subprocess.run(command, cwd=Path(__file__).parents[2]).returncode == -signal.SIGKILL
-        assert not (tmp_path / name).exists()
-    report = copy(data, tmp_path / name, "text", threads=3)
-    assert 300 < report.resumed < report.records
-    assert (report.unique, report.duplicates) == (whole.unique, whole.duplicates)
-    for ours, theirs in (report.output, whole.output), (report.references, whole.references):
-        assert Path(ours).read_bytes() == Path(theirs).read_bytes()
+    output = tmp_path / "out" / name
+    for step in steps:
+        command = [sys.executable, "-c", KILLED, step, "copy", data, "-o", output, "--key", "text", "--threads", "2"]
+        # The pipe closes only when the workers have gone too.
+        killed = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE)
+        assert killed.returncode == -signal.SIGKILL
+        with pytest.raises(SourceError, match=r"No data file|is an unfinished copy"):
+            FileSource(output, on_bad_lines="skip")
+    report = copy(data, output, "text", threads=3)
+    assert (report.resumed, report.unique, report.duplicates) == (900, whole.unique, whole.duplicates)
+    assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("name", ["output", "ledger", "journal"])
+def test_a_resume_does_only_the_unfinished_tasks(data, tmp_path):
+    calls, stop_at = [], 600
+
+    def key(row):
+        if row["id"] == stop_at:
+            raise KeyboardInterrupt
+        calls.append(row["id"])
+        return row["text"]
+
+    with pytest.raises(KeyboardInterrupt):
+        copy(data, tmp_path / "o.jsonl", key, threads=1)
+    calls, stop_at = [], None
+    report = copy(data, tmp_path / "o.jsonl", key, threads=1)
+    assert 0 < report.resumed <= 600 and list(FileSource(report.output)) == KEPT
+    assert [row for row in calls if row >= 40] == list(range(report.resumed, 900))  # The first identify the key.
+
+
+def test_a_worker_that_dies_changes_nothing(data, tmp_path):
+    def key(row):
+        if row["id"] in (450, 800) and not (flag := tmp_path / str(row["id"])).exists():
+            flag.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        return row["text"]
+
+    report = copy(data, tmp_path / "o", key, threads=2)
+    assert list(FileSource(tmp_path / "o")) == KEPT and report.resumed == 0 and (tmp_path / "800").exists()
+    with pytest.raises(PeerError, match="died 3 times"):
+        copy(data, tmp_path / "p", lambda row: os._exit(1) if row["id"] == 450 else 0, threads=2)
+
+
+@pytest.mark.parametrize("names", ["hash-2", "hash-2-0", "resolve-*", "write-1-0", "*"])
 @pytest.mark.parametrize("damage", [lambda b: b[: len(b) // 2], lambda b: b[: len(b) // 2].ljust(len(b), b"\0")])
-def test_a_resume_redoes_what_a_crash_of_the_machine_lost(data, tmp_path, monkeypatch, name, damage):
-    interrupt(monkeypatch, data, tmp_path / "o.parquet", "text")
-    damaged = tmp_path / ".o.parquet.partial" / name
-    damaged.write_bytes(damage(damaged.read_bytes()))
-    shrink(monkeypatch.setattr, chunk=333)
-    assert 0 < copy(data, tmp_path / "o.parquet", "text").resumed < 900
+def test_a_resume_redoes_what_a_crash_of_the_machine_lost(data, tmp_path, monkeypatch, names, damage):
+    interrupt(monkeypatch, data, tmp_path / "o.parquet", "text", threads=1)
+    damaged = list((tmp_path / ".o.parquet.partial").glob(f"*/{names}"))
+    for path in damaged:
+        path.write_bytes(damage(path.read_bytes()))
+    resumed = copy(data, tmp_path / "o.parquet", "text", threads=1).resumed
+    assert damaged and (0 < resumed < 900 if names.startswith("hash") else resumed == 900 * (names != "*"))
     assert pq.read_table(tmp_path / "o.parquet").to_pylist() == KEPT
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+@pytest.mark.parametrize("row", [0, 500])
+def test_stop_iteration_in_a_key_is_an_error(data, tmp_path, row, threads):
+    def key(record):
+        return next(text for text in [record["text"]] if record["id"] != row)
+
+    for run in partial(copy, data, tmp_path / "o.jsonl"), partial(scan, data):
+        with pytest.raises((DedupError, RuntimeError)):
+            run(key, threads=threads)
+    assert not (tmp_path / "o.jsonl").exists()
+
+
+@pytest.mark.parametrize("key", ["data", lambda row: row["data"]])
+def test_rows_whose_digests_collide_are_all_kept(tmp_path, monkeypatch, key):
+    shrink(monkeypatch.setattr)
+    # XXH3 multiplies a word, less its secret's first, with the next word. So after that one, the next does not count.
+    values = [bytes.fromhex("b8fe6c3923a44bbe") + bytes([n]) * 8 + b"the same ending." for n in range(3)]
+    assert len(set(map(digest, values))) == 1
+    rows = [{"id": n, "data": values[n // 2 % 3]} for n in range(400)]
+    report = copy(write(tmp_path / "a.parquet", rows), tmp_path / "o.parquet", key)
+    assert list(FileSource(report.output)) == rows[:6:2]
+    references = pq.read_table(report.references).to_pylist()
+    assert len(references) == 397 and all(each["output_row"] == each["row"] // 2 % 3 for each in references)
+
+
+def test_a_file_that_changes_between_the_two_readings_is_refused(data, tmp_path, monkeypatch):
+    def resolve_and_change(*arguments):
+        write(data / "c.jsonl", ROWS[600:][::-1])
+        return resolve(*arguments)
+
+    monkeypatch.setattr(copying, "resolve", resolve_and_change)
+    with pytest.raises(SourceError, match=r"c\.jsonl was changed"):
+        copy(data, tmp_path / "o.jsonl", "text")
+    assert not (tmp_path / "o.jsonl").exists()
 
 
 def test_a_resume_keeps_nothing_that_another_job_decided(data, tmp_path, monkeypatch):
@@ -106,7 +187,7 @@ def test_a_resume_keeps_nothing_that_another_job_decided(data, tmp_path, monkeyp
 
     interrupt(monkeypatch, data, out, "text", overwrite=True)
     report = copy(data, out, "text", exclude=[KEPT[200]], overwrite=True)
-    assert 0 < report.resumed < 900 and report.excluded == sum(r["text"] == KEPT[200]["text"] for r in ROWS)
+    assert report.resumed == 0 and report.excluded == sum(r["text"] == KEPT[200]["text"] for r in ROWS)
     assert list(FileSource(out)) == KEPT[:200] + KEPT[201:]
 
     interrupt(monkeypatch, data, out, "text", overwrite=True)
@@ -128,7 +209,7 @@ def test_an_input_is_never_overwritten(data, tmp_path):
 
 
 def test_two_copies_cannot_write_one_output(data, tmp_path):
-    with Journal(tmp_path / "o.jsonl"), pytest.raises(SetupError, match="Another copy is writing"):
+    with LocalFolder(f"{tmp_path}/.o.jsonl.partial", {}).lock(), pytest.raises(SetupError, match="Another copy"):
         copy(data, tmp_path / "o.jsonl")
 
 
@@ -139,7 +220,8 @@ def test_json_lines_are_copied_as_they_stand(tmp_path):
 
 
 def test_parquet_keeps_its_types_and_metadata(tmp_path, monkeypatch):
-    shrink(monkeypatch.setattr, segment=1000)
+    shrink(monkeypatch.setattr)
+    monkeypatch.setattr("torch_dedup.offline.outputs._GROUP_BYTES", 1000)
     columns = {f"c{n}": pa.array(range(200), pa.int16()) for n in range(20)}
     columns["image"] = [{"bytes": bytes([n]), "sizes": [n, None]} for n in range(200)]
     columns["label"] = pa.array(["a", "b"] * 100).dictionary_encode()

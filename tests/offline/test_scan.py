@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import threading
 from collections import Counter
@@ -9,14 +10,12 @@ import pytest
 from tests.offline.helpers import numbered, shrink, write
 from torch_dedup import FileSource, digest, normalized_text
 from torch_dedup.errors import SetupError, SourceError
-from torch_dedup.offline import Hint, buckets, hints, plot, scan
+from torch_dedup.offline import Hint, plot, scan
 
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_every_figure_matches_a_counter(tmp_path, monkeypatch, threads):
     shrink(monkeypatch.setattr)
-    monkeypatch.setattr(buckets, "_BLOCK_ROWS", 300)
-    monkeypatch.setattr(buckets, "_GROUP_ROWS", 100)
     rows = numbered(1503, 700)
     names = "a.parquet", "b.jsonl", "c.csv.gz"
     paths = [write(tmp_path / name, rows[501 * n :][:501]) for n, name in enumerate(names)]
@@ -78,12 +77,11 @@ def test_two_ids_are_pointed_out_together_and_prose_never(tmp_path):
     assert scan(write(tmp_path / "a.jsonl", rows)).hints == []
 
 
-def test_a_hint_stays_a_lower_bound_when_rows_no_longer_fit(tmp_path, monkeypatch):
+def test_a_hint_counts_across_tasks_and_leaves_out_whole_repeats(tmp_path, monkeypatch):
     shrink(monkeypatch.setattr)
-    monkeypatch.setattr(hints, "_MOST_REMEMBERED", 50)
     rows = [{"id": n, "text": f"text {n % 300}"} for n in range(600)]
     (hint,) = scan(write(tmp_path / "a.jsonl", rows * 9)).hints
-    assert 50 <= hint.duplicates <= 300
+    assert hint.duplicates == 300
 
 
 def test_previews_are_short_and_harmless(tmp_path):
@@ -100,14 +98,15 @@ def test_rows_that_python_cannot_represent_are_still_counted(tmp_path):
         list(FileSource(tmp_path))
 
 
-def test_an_error_stops_every_thread(tmp_path, monkeypatch):
+def test_an_error_stops_every_worker(tmp_path, monkeypatch):
     shrink(monkeypatch.setattr, chunk=30, piece=30_000)
+    write(tmp_path / "0.jsonl", numbered(300, 10))
     write(tmp_path / "a.parquet", [{"body": "x"}])
     write(tmp_path / "b.jsonl", numbered(3000, 10))
-    before = threading.active_count()
+    before = threading.active_count(), multiprocessing.active_children()
     with pytest.raises(SourceError, match=r"a\.parquet: key= asks for 'text'.*'body'"):
         scan(tmp_path, "text", threads=4)
-    assert threading.active_count() <= before
+    assert threading.active_count() <= before[0] and set(multiprocessing.active_children()) <= set(before[1])
 
 
 def test_the_plot_shows_the_report(tmp_path):

@@ -6,16 +6,22 @@ import gc
 import os
 import re
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from torch_dedup.errors import DedupError
+from torch_dedup.printing import printable
 
 if TYPE_CHECKING:
     from torch_dedup.hashing import Key
     from torch_dedup.sources.file_source import FileSource
 
+NO_OVERLAP = (
+    "No record equals an excluded one. --exclude compares whole values; to find them inside longer text, "
+    "pass --exclude-containing."
+)
 # How to say on the command line what an error says in Python; the longer first.
 _FLAGS = {
     "header=[names] and skip_lines=1": "--names and --skip-lines 1",
@@ -29,14 +35,15 @@ _FLAGS = {
     "header=False": "--no-header",
     "header=": "--no-header",
     "quoting=": "--no-quoting",
+    "on_bad_lines='skip'": "--on-bad-lines skip",
     "skip_lines=": "--skip-lines",
     **{f"{name}=": f"--{name}" for name in ("columns", "delimiter", "encoding", "format", "key", "schema")},
-    **{f"{name}=": f"--{name}" for name in ("exclude", "threads", "top")},
+    **{f"{name}=": f"--{name}" for name in ("exclude", "field", "near", "ray", "scratch", "threads", "to", "top")},
 }
 
 
 def add_paths(parser: argparse.ArgumentParser) -> None:
-    about = "files, folders, globs or URLs: Parquet, Arrow, JSONL, CSV, TSV or text, plain, gzip or zstd"
+    about = "files, folders, globs or URLs: Parquet, Arrow, JSON, JSONL, CSV, TSV, text or tar, compressed or not"
     parser.add_argument("paths", nargs="+", metavar="PATH", help=about)
 
 
@@ -45,21 +52,29 @@ def add_options(parser: argparse.ArgumentParser, *, exclude: str) -> None:
     parser.add_argument("--key", action="append", metavar="COLUMN", help=about)
     about = "compare text regardless of letter case, white space and Unicode form"
     parser.add_argument("--normalize", action="store_true", help=about)
+    about = "also treat records as duplicates whose keys are this similar, from 0.5 to 1; 0.8 is usual"
+    parser.add_argument("--near", type=float, metavar="0.8", help=about)
     about = f"data, a log or a checkpoint: {exclude}; may be repeated"
     parser.add_argument("--exclude", action="append", metavar="PATH", help=about)
+    about = "a benchmark, and its column if it has several: the same for records that contain an item; may be repeated"
+    parser.add_argument("--exclude-containing", action="append", metavar="PATH[:COLUMN]", help=about)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-    parser.add_argument("--threads", type=int, metavar="N", help="default: one a core")
+    parser.add_argument("--threads", type=int, metavar="N", help="cores to use, each in a process (default: all)")
+    parser.add_argument("--ray", metavar="ADDRESS", help="run on this Ray cluster; 'local' starts one")
     add_reading_options(parser)
 
 
 def add_reading_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("reading files")
     add = group.add_argument
-    add("--format", metavar="NAME", help="parquet, arrow, jsonl, csv, tsv or text (default: by each name)")
+    about = "parquet, arrow, json, jsonl, csv, tsv, text, tar, or documents for one record a file (default: by name)"
+    add("--format", metavar="NAME", help=about)
+    add("--field", metavar="NAME", help="of a JSON object, which holds the list of records")
+    add("--on-bad-lines", choices=("error", "skip"), default="error", help="skip counts them (default: error)")
     add("--columns", action="extend", type=_names, metavar="A,B", help="read only these; may be repeated")
     about = "a column's Arrow type, as in id=int64; may be repeated"
     add("--schema", action="append", type=_typed, metavar="NAME=TYPE", help=about)
-    add("--encoding", default="utf-8", metavar="NAME", help="of CSV, JSONL and text (default: utf-8)")
+    add("--encoding", default="utf-8", metavar="NAME", help="of CSV, JSON and text (default: utf-8)")
     add("--skip-lines", type=int, default=0, metavar="N", help="lines to ignore at the top of each file")
     add("--delimiter", metavar="CHAR", help=r"of CSV cells; \t is a tab (default: found from the first rows)")
     add("--header", action="store_const", const=True, help="the first CSV row names the columns, even if like data")
@@ -75,10 +90,11 @@ def open_inputs(arguments: argparse.Namespace) -> tuple["FileSource", "Key", lis
     if "numpy" not in sys.modules:  # Otherwise this process is someone else's, and it is too late.
         _tune_process()
     from torch_dedup.hashing import normalized_text
-    from torch_dedup.offline.inputs import Several
+    from torch_dedup.offline.exclusions import Several
 
     source = open_files(arguments.paths, arguments)
     excluded = [each for path in arguments.exclude or () for each in _open_excluded(path, arguments, source)]
+    excluded += [_open_benchmark(text, arguments, source) for text in arguments.exclude_containing or ()]
     return source, normalized_text(arguments.key) if arguments.normalize else arguments.key, Several(excluded) or None
 
 
@@ -88,7 +104,8 @@ def open_files(paths: list[str], arguments: argparse.Namespace) -> "FileSource":
     schema = arguments.schema and dict(arguments.schema)
     if schema and len(schema) < len(set(arguments.schema)):
         raise DedupError("--schema gives one column two types. Leave one out.")
-    return FileSource(paths, format=arguments.format, columns=arguments.columns, schema=schema, **_layout(arguments))
+    options = {"field": arguments.field, "on_bad_lines": arguments.on_bad_lines, **_layout(arguments)}
+    return FileSource(paths, format=arguments.format, columns=arguments.columns, schema=schema, **options)
 
 
 def _layout(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -99,6 +116,30 @@ def _layout(arguments: argparse.Namespace) -> dict[str, Any]:
         "skip_lines": arguments.skip_lines,
         "encoding": arguments.encoding,
     }
+
+
+def _layout_for(format: str | None, arguments: argparse.Namespace, source: "FileSource") -> dict[str, Any]:
+    """The title or the encoding of a CSV input would drop or garble the records of a JSONL test set."""
+    shared = any(file.format == format for file in source.files)
+    layout = _layout(arguments) | {"field": arguments.field if format == "json" else None} if shared else {}
+    return layout | {"on_bad_lines": arguments.on_bad_lines}
+
+
+def _open_benchmark(text: str, arguments: argparse.Namespace, source: "FileSource") -> Any:
+    from torch_dedup.sources.containing import Containing
+    from torch_dedup.sources.file_source import FileSource
+    from torch_dedup.sources.formats.listing import classify
+
+    named = not os.path.exists(text) and re.fullmatch(r"(.*[^:]):([^:/]+)", text)
+    path, columns = (named[1], _names(named[2])) if named else (text, None)
+    items = FileSource(path, **_layout_for(classify(path)[0], arguments, source))
+    fields = list(next(iter(items), ()))
+    if len(fields) > 1 and not columns:
+        raise DedupError(
+            f"{path} has the columns {', '.join(map(repr, fields))}. Name the one to look for, as in "
+            f"--exclude-containing {path}:{fields[0]}"
+        )
+    return Containing(items, columns)
 
 
 def _open_excluded(path: str, arguments: argparse.Namespace, source: "FileSource") -> Iterator[Any]:
@@ -116,8 +157,7 @@ def _open_excluded(path: str, arguments: argparse.Namespace, source: "FileSource
     files = list_files(path, format and source.files[0].format, {})
     formats = dict.fromkeys(file.format for file in files)
     for format in formats:
-        # The title or the encoding of a CSV input would drop or garble the records of a JSONL test set.
-        layout = _layout(arguments) if any(file.format == format for file in source.files) else {}
+        layout = _layout_for(format, arguments, source)
         columns, schema = arguments.columns, dict(arguments.schema or ())
         if arguments.key:  # Excluded data needs no other column, and a line of text stands for the key.
             schema = {name: type for name, type in schema.items() if name in arguments.key}
@@ -126,15 +166,29 @@ def _open_excluded(path: str, arguments: argparse.Namespace, source: "FileSource
         yield FileSource(paths, format=format, columns=columns, schema=schema or None, **layout)
 
 
+def common_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The arguments that `scan` and `copy` both take."""
+    return {"near": arguments.near, "threads": arguments.threads, "ray": arguments.ray, "progress": sys.stderr.isatty()}
+
+
 @contextmanager
 def naming_flags() -> Iterator[None]:
-    """Makes errors name `--skip-lines` where they would name `skip_lines=`."""
+    """Makes errors and warnings name `--skip-lines` where they would name `skip_lines=`. A warning is one line."""
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            yield
     except DedupError as error:
-        option = rf"(?<!\S)({'|'.join(map(re.escape, _FLAGS))})(?![\w/])('?)"
-        message = re.sub(option, lambda match: _FLAGS[match[1]] + (match[2] and " '"), str(error))
-        raise DedupError(message) from error
+        raise DedupError(_with_flags(error)) from error
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    sys.stderr.write(f"torch-dedup: warning: {printable(_with_flags(message))}\n")
+
+
+def _with_flags(message: object) -> str:
+    option = rf"(?<!\S)({'|'.join(map(re.escape, _FLAGS))})(?![\w/])('?)"
+    return re.sub(option, lambda match: _FLAGS[match[1]] + (match[2] and " '"), str(message))
 
 
 def _tune_process() -> None:

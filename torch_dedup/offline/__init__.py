@@ -2,7 +2,31 @@
 
 from torch_dedup.offline.copying import CopyReport, copy
 from torch_dedup.offline.plotting import plot
-from torch_dedup.offline.report import FileCount, Hint, Repeat, ScanReport, Stretch
+from torch_dedup.offline.report import (
+    FileCount,
+    Hint,
+    Leak,
+    LeakedItem,
+    NearPair,
+    NearReport,
+    Repeat,
+    ScanReport,
+    Stretch,
+)
 from torch_dedup.offline.scanning import scan
 
-__all__ = ["CopyReport", "FileCount", "Hint", "Repeat", "ScanReport", "Stretch", "copy", "plot", "scan"]
+__all__ = [
+    "CopyReport",
+    "FileCount",
+    "Hint",
+    "Leak",
+    "LeakedItem",
+    "NearPair",
+    "NearReport",
+    "Repeat",
+    "ScanReport",
+    "Stretch",
+    "copy",
+    "plot",
+    "scan",
+]

@@ -1,80 +1,90 @@
-"""The files of a scan or a copy, as numbered pieces."""
+"""What a scan or a copy reads, and how that is cut into tasks.
+
+A position numbers a record among those of all the files, from 0. A span is a run of pieces that one task reads.
+How the work is cut depends on the files alone, so the output does not depend on the workers.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from itertools import accumulate
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+import pyarrow as pa
+from xxhash import xxh3_64_hexdigest
 
-from torch_dedup.errors import SetupError
-from torch_dedup.hashing import Key, check_key
+from torch_dedup.errors import SourceError
+from torch_dedup.hashing import ENCODING_VERSION, Key, check_key, describe_key
+from torch_dedup.offline.exchange import Block, Exchange, Integers, split
+from torch_dedup.offline.folders import Folder
 from torch_dedup.sources.chunks import Chunk
 from torch_dedup.sources.file_source import FileSource, PathLike
-from torch_dedup.tables import DigestSet
-from torch_dedup.threads import count_cores
 
 Files = FileSource | PathLike | Iterable[PathLike]
 
-
-class Several(list[Any]):
-    """Several things to exclude. A plain list would be read as records."""
+_WORK_VERSION = 1  # Of the files in a job's folder.
+_PIECE_COST_BYTES = 1 << 12  # Opening a piece takes time too.
+_LEAST_SPAN_BYTES, _MOST_SPAN_BYTES = 8 << 20, 1 << 30
+_SPANS = 256  # Between those two sizes, there are this many.
+_LEAST_STRETCH_ROWS, _MOST_STRETCH_ROWS = 1 << 17, 1 << 20
+_STRETCHES = 64
+_SAMPLE_ROWS = 1024
 
 
 class Inputs:
-    def __init__(self, files: Files, key: Key, exclude: Any, threads: int | None) -> None:
+    def __init__(self, files: Files, key: Key) -> None:
         check_key(key)
-        if threads is not None and threads < 1:
-            raise SetupError(f"threads= must be at least 1, not {threads}.")
-        self.threads = threads or count_cores()
+        self.key = key
         self.source = files if isinstance(files, FileSource) else FileSource(files)
         self.pieces = self.source.pieces()
-        self.paths = [file.path for file in self.source.files]
-        numbers = {path: number for number, path in enumerate(self.paths)}
-        self.file_of_piece = [numbers[file.path] for file, _ in self.pieces]
-        self.exclude = exclude if isinstance(exclude, Several) else Several([] if exclude is None else [exclude])
-        self._excluded = [self._load(each, key) for each in self.exclude]
+        self.files = self.source.files
+        counts = Counter(file for file, _ in self.pieces)
+        self.first_pieces: Integers = np.cumsum([0, *(counts[file] for file in self.files)])
+        self.piece_bytes = [self.source.piece_bytes(*piece) + _PIECE_COST_BYTES for piece in self.pieces]
+        self.size = sum(self.piece_bytes)
+        self.span_bytes = min(max(_LEAST_SPAN_BYTES, self.size // _SPANS), _MOST_SPAN_BYTES)
+        self.spans = split(self.piece_bytes, self.span_bytes)
 
-    def read(self, piece: int, needed: list[str] | None = None) -> Iterator[Chunk]:
+    def read(self, piece: int, needed: Sequence[str] | None = None) -> Iterator[Chunk]:
         return self.source.read_piece(*self.pieces[piece], needed)
 
-    def first_chunk(self) -> Chunk | None:
-        return next((chunk for piece in range(len(self.pieces)) for chunk in self.read(piece)), None)
+    def sample(self) -> Chunk | None:
+        """The first records."""
+        chunks = (chunk for piece in range(len(self.pieces)) for chunk in self.read(piece) if len(chunk))
+        first = next(chunks, None)
+        return first and first.take(np.arange(min(len(first), _SAMPLE_ROWS)))
 
-    def excluded(self, digests: NDArray[np.uint64]) -> NDArray[np.bool_]:
-        found = np.zeros(len(digests), np.bool_)
-        for each in self._excluded:
-            found |= each.contains(digests)
-        return found
+    def identity(self, sample: Chunk | None, *options: Any) -> str:
+        """Equal for two jobs only if one can take up the other's work."""
+        # A function is known only by its name, so what it makes of the first records must agree too.
+        key = describe_key(self.key), sample and sample.digests(self.key).tolist()
+        files = self.files, self.source.options.describe(), self.first_pieces.tolist(), self.spans
+        return xxh3_64_hexdigest(ascii((files, key, options, _WORK_VERSION, ENCODING_VERSION, pa.__version__)).encode())
 
-    def _load(self, exclude: Any, key: Key) -> DigestSet:
-        from torch_dedup.sources.exclusion import Exclusion
-        from torch_dedup.sources.kinds import check_comparable
+    def storage_options(self, location: str) -> Mapping[str, Any]:
+        """The source's options serve for writing too, unless they are meant for another kind of store."""
+        schemes = {file.path.partition("://")[0] for file in self.files if not file.is_local}
+        return self.source.options.storage_options if schemes <= {location.partition("://")[0]} else {}
 
-        exclusion = Exclusion(exclude, key, renamed=True)
-        if exclusion.kinds and (chunk := self.first_chunk()):
-            chunk.digests(key)  # A missing column is reported with its file.
-            check_comparable(chunk, key, exclusion.kinds)
-        return exclusion.digests
 
-    @contextmanager
-    def progress(self, label: str, shown: bool) -> Iterator[Callable[[int, int], None]]:
-        """A function to call with the piece being read and the number of records so far."""
-        if not shown:
-            yield lambda piece, records: None
-            return
-        from tqdm import tqdm
+class Layout:
+    """The position at which each piece, span and file starts, and after them the end."""
 
-        counts = Counter(self.file_of_piece)
-        sizes = (self.source.files[file].size // counts[file] for file in self.file_of_piece)
-        done = list(accumulate(sizes, initial=0))
-        layout = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}{postfix}"
-        with tqdm(total=done[-1], desc=label, bar_format=layout, leave=False, miniters=0) as bar:
+    def __init__(self, inputs: Inputs, piece_rows: list[int]) -> None:
+        self.pieces: Integers = np.cumsum([0, *piece_rows])
+        self.spans: Integers = self.pieces[[*(span.start for span in inputs.spans), -1]]
+        self.files: Integers = self.pieces[inputs.first_pieces]
+        self.records = int(self.pieces[-1])
+        # Rows are sent to a position by sending them to its stretch, which is a run of so many positions.
+        self.stretch = min(max(_LEAST_STRETCH_ROWS, self.records // _STRETCHES + 1), _MOST_STRETCH_ROWS)
+        self.stretches = self.records // self.stretch + 1
 
-            def advance(piece: int, records: int) -> None:
-                bar.set_postfix_str(f"{records:,} records", refresh=False)
-                bar.update(done[piece] - bar.n)
+    def exchange(self, folder: Folder, dtype: np.dtype[np.void], blocks: list[Block]) -> Exchange:
+        """For rows that were sent to stretches."""
+        return Exchange(folder, dtype, self.stretches, blocks)
 
-            yield advance
+    def file_of(self, positions: Integers) -> Integers:
+        return np.searchsorted(self.files, positions, side="right") - 1
+
+
+def changed(path: str) -> SourceError:
+    return SourceError(f"{path} changed while it was read. Try again when nothing writes to it.")

@@ -1,162 +1,168 @@
-"""The formats that `copy` writes. Each encodes segments that can be made in parallel and appended."""
+"""Writes chunks of records in each format that `copy` knows."""
 
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import tarfile
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
+from typing import Any, BinaryIO, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from torch_dedup.errors import SourceError
 from torch_dedup.offline.json_lines import json_lines
-from torch_dedup.sources.chunks import ArrowChunk, Chunk
+from torch_dedup.offline.schemas import USE_JSONL, as_batch, conform
+from torch_dedup.sources.chunks import Chunk, without_provenance
+from torch_dedup.sources.formats.base import DataFile, ReadOptions, open_bytes
 
-Bytes = NDArray[np.uint8]
-
-TEXT_TYPES = pa.string(), pa.large_string(), pa.string_view()
-_USE_JSONL = "Copy to a .jsonl file instead, or make the types agree with schema=."
+_GROUP_BYTES = 8 << 20
+_MEMBER_BYTES = 4 << 20
 # Arrow's own limit suits far larger row groups. Under it, a column of IDs would be hashed to its end for nothing.
 _DICTIONARY_BYTES = 1 << 18
+_COMPRESSORS: dict[str, Callable[[bytearray], bytes]] = {
+    "bz2": bz2.compress,
+    "gzip": partial(gzip.compress, compresslevel=6, mtime=0),
+    "lz4": partial(pa.compress, codec="lz4", asbytes=True),
+    "xz": lzma.compress,
+    "zstd": partial(pa.compress, codec="zstd", asbytes=True),
+}
 
 
-class Encoded(NamedTuple):
-    data: memoryview
-    footer: bytes = b""
+class Form(NamedTuple):
+    format: str  # A reader's. Here "json" is one array, "arrow" is a stream, and "feather" has a footer.
+    compression: str | None = None
 
 
-class Output(Protocol):
-    head: bytes
-    segment_bytes: int  # How much to gather, before encoding, for one segment.
-
-    def convert(self, chunk: Chunk) -> Any:
-        """The chunk in the form that `select` takes."""
-
-    def select(self, converted: Any, rows: NDArray[np.int64]) -> Any:
-        """These rows in the form that `encode` takes, which has `nbytes`."""
-
-    def encode(self, selected: list[Any]) -> Encoded: ...
-
-    def tail(self, segments: list[tuple[int, bytes]]) -> bytes:
-        """The end of the file, given each segment's offset and footer."""
+def form_of(file: DataFile, options: ReadOptions) -> Form:
+    """Two kinds of file go by each of the names .json and .arrow, and most programs read only one."""
+    format = file.format
+    if format in ("arrow", "json"):
+        with open_bytes(file, options) as raw:
+            start = raw.read(4096)
+        if format == "arrow":
+            format = "feather" if start.startswith(b"ARROW1") else "arrow"
+        elif options.records_field is None and not start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
+            format = "jsonl"
+    return Form(format, file.compression)
 
 
-class SchemaTooNarrow(Exception):
-    """A later chunk has a column or a type that the first lacked."""
+def write(chunks: Iterable[Chunk], file: BinaryIO, form: Form, schema: pa.Schema | None) -> None:
+    """A table has `schema`, or else that of its first chunk."""
+    sink: Any = _Compressed(file, _COMPRESSORS[form.compression]) if form.compression else file
+    if form.format in _RECORD_WRITERS:
+        _RECORD_WRITERS[form.format](chunks, sink)
+    else:
+        batches: Iterator[pa.RecordBatch] = (as_batch(chunk) for chunk in chunks)
+        if schema is None:
+            first = next(batches)
+            schema, batches = first.schema, chain([first], batches)
+        _TABLE_WRITERS[form.format]((conform(batch, schema) for batch in batches), sink, schema)
+    if form.compression:
+        sink.end_member()
 
 
-class JsonlOutput:
-    head = b""
-    segment_bytes = 1 << 20
-
-    def __init__(self, compression: str | None) -> None:
-        self._compression = compression
-
-    def convert(self, chunk: Chunk) -> list[bytes]:
-        return json_lines(chunk)
-
-    def select(self, converted: list[bytes], rows: NDArray[np.int64]) -> Bytes:
-        return np.frombuffer(b"".join([converted[row] + b"\n" for row in rows.tolist()]), np.uint8)
-
-    def encode(self, selected: list[Bytes]) -> Encoded:
-        return Encoded(self._compress((selected[0] if len(selected) == 1 else np.concatenate(selected)).data))
-
-    def tail(self, segments: list[tuple[int, bytes]]) -> bytes:
-        return b"" if segments else bytes(self._compress(memoryview(b"")))
-
-    def _compress(self, data: memoryview) -> memoryview:
-        if not self._compression:
-            return data
-        # Members of gzip and frames of zstd may simply follow each other. Threads cannot share a codec.
-        codec = pa.Codec(self._compression, 6 if self._compression == "gzip" else None)
-        return memoryview(codec.compress(data, asbytes=True))  # A view of its Buffer has the wrong length.
-
-
-class ParquetOutput:
-    head = b""
-    segment_bytes = 8 << 20
-
-    def __init__(self, schema: pa.Schema) -> None:
-        self.schema = schema
-
-    def convert(self, chunk: Chunk) -> pa.RecordBatch:
-        batch = as_batch(chunk)
-        if not self.schema.names:  # Parquet would keep no rows without a column.
-            raise SchemaTooNarrow
-        if batch.schema.equals(self.schema):
-            return batch
-        if not unify([self.schema, batch.schema]).equals(self.schema):
-            raise SchemaTooNarrow
-        try:
-            return pa.RecordBatch.from_arrays([_conform(batch, field) for field in self.schema], schema=self.schema)
-        except pa.ArrowException as error:
-            raise SourceError(f"The records do not fit one Parquet schema ({error}). {_USE_JSONL}") from error
-
-    def select(self, converted: pa.RecordBatch, rows: NDArray[np.int64]) -> pa.RecordBatch:
-        return converted if len(rows) == len(converted) else ArrowChunk(converted).take(rows).batch
-
-    def encode(self, selected: list[pa.RecordBatch]) -> Encoded:
-        batches = list(filter(len, selected))
-        sink = pa.BufferOutputStream()
-        try:
-            with pq.ParquetWriter(sink, self.schema, dictionary_pagesize_limit=_DICTIONARY_BYTES) as writer:
-                if batches:
-                    writer.write_table(pa.Table.from_batches(batches, self.schema))
-        except pa.ArrowException as error:
-            raise SourceError(f"Parquet cannot hold these records ({error}). {_USE_JSONL}") from error
-        return Encoded(memoryview(sink.getvalue().to_pybytes()))
-
-    def tail(self, segments: list[tuple[int, bytes]]) -> bytes:
-        return b""
-
-    def join(self, segments: Path, sizes: list[int], joined: Path) -> None:
-        """Each segment is a Parquet file of its own, since Arrow cannot take up a file that it did not close."""
-        with open(segments, "rb") as file, pq.ParquetWriter(joined, self.schema) as writer:
-            for size in sizes:
-                writer.write_table(pq.ParquetFile(pa.BufferReader(file.read(size))).read().cast(self.schema))
-
-
-def as_batch(chunk: Chunk) -> pa.RecordBatch:
+def write_parquet(batches: Iterable[pa.RecordBatch], file: BinaryIO, schema: pa.Schema) -> None:
     try:
-        return chunk.arrow()
-    except SourceError as error:
-        raise SourceError(f"{error} Or copy to a .jsonl file instead.") from error
+        with pq.ParquetWriter(file, schema, dictionary_pagesize_limit=_DICTIONARY_BYTES) as writer:
+            held, size = [], 0
+            for batch in batches:
+                held.append(batch)
+                size += batch.get_total_buffer_size()
+                if size >= _GROUP_BYTES:
+                    writer.write_table(pa.Table.from_batches(held, schema))
+                    held, size = [], 0
+            if held:
+                writer.write_table(pa.Table.from_batches(held, schema))
+    except pa.ArrowException as error:
+        raise SourceError(f"Parquet cannot hold these records ({error}). {USE_JSONL}") from error
 
 
-def unify(schemas: Iterable[pa.Schema]) -> pa.Schema:
-    """A schema that holds the rows of all these. Its metadata is kept only if they all agree."""
-    distinct: list[pa.Schema] = []
-    for schema in schemas:
-        if not distinct:
-            distinct = [schema]
-        elif not schema.equals(distinct[0]):
-            # A column that one of them lacks will hold nulls.
-            both = [pa.schema([field.with_nullable(True) for field in each]) for each in (distinct[0], schema)]
-            try:
-                distinct = [pa.unify_schemas(both, promote_options="permissive")]
-            except pa.ArrowException as error:
-                raise SourceError(f"The records do not fit one Parquet schema ({error}). {_USE_JSONL}") from error
-    return distinct[0] if distinct else pa.schema([])
+def _write_batches(new_writer: Any, batches: Iterable[pa.RecordBatch], file: BinaryIO, schema: pa.Schema) -> None:
+    try:
+        with new_writer(file, schema) as writer:
+            for batch in batches:
+                writer.write_batch(batch)
+    except pa.ArrowException as error:
+        raise SourceError(f"The records cannot be written in their format ({error}). Choose one with to=.") from error
 
 
-def _conform(batch: pa.RecordBatch, field: pa.Field) -> pa.Array:
-    if field.name not in batch.schema.names:
-        return pa.nulls(batch.num_rows, field.type)
-    column = batch.column(field.name)
-    if _changes_values(column.type, field.type):
-        raise pa.ArrowInvalid(f"column {field.name!r} would change from {column.type} to {field.type}")
-    return column.cast(field.type)
+def _new_csv(delimiter: str, file: BinaryIO, schema: pa.Schema) -> Any:
+    from pyarrow import csv
+
+    return csv.CSVWriter(file, schema, write_options=csv.WriteOptions(delimiter=delimiter))
 
 
-def _changes_values(old: pa.DataType, new: pa.DataType) -> bool:
-    """Arrow's safe cast rounds decimals to floats, and turns text into bytes."""
-    if pa.types.is_dictionary(old) and pa.types.is_dictionary(new):
-        return _changes_values(old.value_type, new.value_type)
-    if pa.types.is_map(old):
-        return _changes_values(old.key_type, new.key_type) or _changes_values(old.item_type, new.item_type)
-    if pa.types.is_struct(old):
-        return any(_changes_values(field.type, new.field(field.name).type) for field in old)
-    if old.num_fields:
-        return any(_changes_values(old.field(i).type, new.field(i).type) for i in range(old.num_fields))
-    return (pa.types.is_decimal(old) and not pa.types.is_decimal(new)) or (old in TEXT_TYPES and new not in TEXT_TYPES)
+def _write_json_lines(chunks: Iterable[Chunk], file: BinaryIO) -> None:
+    for chunk in chunks:
+        file.write(b"\n".join([*json_lines(chunk), b""]))
+
+
+def _write_json_array(chunks: Iterable[Chunk], file: BinaryIO) -> None:
+    for number, chunk in enumerate(chunks):
+        file.write((b",\n" if number else b"[\n") + b",\n".join(json_lines(chunk)))
+    file.write(b"\n]\n")
+
+
+def _write_texts(end: str, chunks: Iterable[Chunk], file: BinaryIO) -> None:
+    for chunk in chunks:
+        file.write("".join([f"{_required(record, 'text')}{end}" for record in chunk.records()]).encode())
+
+
+def _write_tar(chunks: Iterable[Chunk], file: BinaryIO) -> None:
+    with tarfile.open(fileobj=file, mode="w|") as archive:
+        for sample in (sample for chunk in chunks for sample in chunk.records()):
+            for suffix, data in without_provenance(sample).items():
+                member = tarfile.TarInfo(f"{_required(sample, '__key__')}.{suffix}")
+                member.size = len(data)
+                archive.addfile(member, io.BytesIO(data))
+
+
+def _required(record: dict[str, Any], field: str) -> Any:
+    if field not in record:
+        raise SourceError(
+            f"The input's format needs the field {field!r}. Add it to columns=, or choose another with to=."
+        )
+    return record[field]
+
+
+class _Compressed(io.RawIOBase):
+    """In all these formats, compressed members may follow each other. So such files can be joined as they are."""
+
+    def __init__(self, file: BinaryIO, compress: Callable[[bytearray], bytes]) -> None:
+        self._file, self._compress, self._held = file, compress, bytearray()
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        if len(self._held) >= _MEMBER_BYTES:
+            self.end_member()
+        self._held += data
+        return len(data)
+
+    def end_member(self) -> None:
+        self._file.write(self._compress(self._held))
+        self._held = bytearray()
+
+
+_RECORD_WRITERS: dict[str, Callable[[Iterable[Chunk], BinaryIO], None]] = {
+    "documents": partial(_write_texts, ""),
+    "json": _write_json_array,
+    "jsonl": _write_json_lines,
+    "tar": _write_tar,
+    "text": partial(_write_texts, "\n"),
+}
+_TABLE_WRITERS: dict[str, Callable[[Iterable[pa.RecordBatch], BinaryIO, pa.Schema], None]] = {
+    "arrow": partial(_write_batches, pa.ipc.new_stream),
+    "csv": partial(_write_batches, partial(_new_csv, ",")),
+    "feather": partial(
+        _write_batches, partial(pa.ipc.new_file, options=pa.ipc.IpcWriteOptions(emit_dictionary_deltas=True))
+    ),
+    "parquet": write_parquet,
+    "tsv": partial(_write_batches, partial(_new_csv, "\t")),
+}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from torch_dedup.errors import SetupError
-from torch_dedup.offline.report import ScanReport
+from torch_dedup.offline.report import NearReport, ScanReport
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,21 +29,25 @@ def check_plot(path: str | os.PathLike[str]) -> None:
 
 
 def plot(report: ScanReport, path: str | os.PathLike[str]) -> "Figure":
-    """Saves the duplicate rate along the stream beside the spread of repeat counts."""
+    """Saves the duplicate rate along the stream beside the spread of repeat counts, and any near-duplicates."""
     check_plot(path)
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 4), dpi=120, layout="constrained")
-    stream, spread = figure.subplots(1, 2, width_ratios=(3, 2), gridspec_kw={"wspace": 0.08})
+    widths = (3, 2, 2) if report.near else (3, 2)
+    figure = Figure(figsize=(2.2 * sum(widths), 4), dpi=120, layout="constrained")
+    stream, spread, *near = figure.subplots(1, len(widths), width_ratios=widths, gridspec_kw={"wspace": 0.08})
     figure.suptitle(
         f"{report.records:,} records, {report.unique:,} distinct, "
-        f"{report.duplicates:,} duplicates ({report.duplicate_rate:.1%})",
+        f"{report.duplicates:,} duplicates ({report.duplicate_rate:.1%})"
+        + (f", {report.near.duplicates:,} near-duplicates" if report.near else ""),
         fontweight="bold",
     )
     if report.records:
         _draw_stream(stream, report)
         _draw_spread(spread, report)
-    for axes in (stream, spread):
+    if report.near:
+        _draw_thresholds(near[0], report.near)
+    for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path)
     return figure
@@ -85,3 +89,16 @@ def _draw_spread(axes: "Axes", report: ScanReport) -> None:
     axes.invert_yaxis()
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     axes.xaxis.set_minor_locator(NullLocator())
+
+
+def _draw_thresholds(axes: "Axes", near: NearReport) -> None:
+    from matplotlib.ticker import MaxNLocator
+
+    thresholds, counts = zip(*near.by_threshold.items(), strict=True)
+    axes.plot(thresholds, counts, color=_BLUE, linewidth=2, marker="o", clip_on=False)
+    axes.axvline(near.threshold, color=_GREY, linestyle=":")
+    axes.set(
+        xlabel="threshold", ylabel=f"dropped of the first {near.compared:,} distinct", ylim=(0, 1.1 * max(*counts, 1))
+    )
+    axes.set_title("Near-duplicates by threshold", loc="left")
+    axes.yaxis.set_major_locator(MaxNLocator("auto", integer=True))

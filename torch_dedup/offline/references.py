@@ -1,78 +1,98 @@
-"""The table that lists each duplicate with the copy that was kept."""
+"""The table that lists each duplicate with the record that was kept."""
 
-from collections.abc import Callable, Iterator
-from contextlib import closing
-from pathlib import Path
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from torch_dedup.arrays import int64_array
-from torch_dedup.offline.journal import DUPLICATE, KEPT, Ledger
-from torch_dedup.offline.parallel import in_order
+from torch_dedup.offline.drops import DROP, Mask
+from torch_dedup.offline.exchange import Block, Exchange, Integers, Spill
+from torch_dedup.offline.inputs import Inputs, Layout
+from torch_dedup.offline.job import Job, Task
 from torch_dedup.printing import printable
-from torch_dedup.tables import DigestMap, DigestSet
-
-Integers = NDArray[np.int64]
 
 _PATH = pa.dictionary(pa.int64(), pa.string())
 _SCHEMA = pa.schema(
     {"file": _PATH, "row": pa.int64(), "kept_file": _PATH, "kept_row": pa.int64(), "output_row": pa.int64()}
 )
-_GROUP_ROWS = 1 << 17
+_NEAR_SCHEMA = pa.schema([*_SCHEMA, ("similarity", pa.float32()), ("equal", pa.bool_())])
+
+
+class References(NamedTuple):
+    drops: Exchange  # By the stretch of their position, each with its `output_row`.
+    kept_before: Integers  # For each file, and for the end, how many records before it are kept.
+
+
+class _Numbered(NamedTuple):
+    drops: list[Block]
+    kept_before: list[int]
+
+
+def number_kept(job: Job, layout: Layout, by_position: Exchange, by_kept: Exchange) -> References:
+    """A kept record's row in the output is known only where all drops of its stretch are."""
+    number = partial(_number, layout, by_position, by_kept)
+    results = list(job.run("number", number, by_kept.partitions(), _Numbered))
+    drops = layout.exchange(job.folder, DROP, [block for result in results for block in result.drops])
+    return References(drops, np.array([count for result in results for count in result.kept_before], np.int64))
+
+
+def _number(layout: Layout, by_position: Exchange, by_kept: Exchange, task: Task, stretches: range) -> _Numbered:
+    mask, spill, kept_before = Mask(by_position, layout.stretch), Spill(task, layout.stretches), []
+    for stretch in stretches:
+        start, stop = stretch * layout.stretch, (stretch + 1) * layout.stretch
+        kept = ~mask.between(start, stop)
+        output_rows = np.cumsum(kept) - kept + (start - by_position.sizes[:stretch].sum())
+        kept_before += output_rows[layout.files[(start <= layout.files) & (layout.files < stop)] - start].tolist()
+        for drops in by_kept.read(range(stretch, stretch + 1)):
+            drops["output_row"] = output_rows[drops["kept"] - start]
+            spill.add(drops, drops["position"] // layout.stretch)
+    return _Numbered(spill.finish(), kept_before)
 
 
 def write_references(
-    path: Path, read_ledger: Callable[[], Iterator[Ledger]], paths: list[str], records: Integers
-) -> None:
-    """`records` counts each file's. Done after the copy, when only repeated records need be remembered."""
-    starts = np.cumsum(records) - records
-    names = pa.array(map(printable, paths), pa.string())
-
-    def locate(positions: Integers) -> list[pa.Array]:
-        files = np.searchsorted(starts, positions, side="right") - 1
-        return [
-            pa.DictionaryArray.from_arrays(int64_array(files), names),
-            int64_array(positions - starts[files]),
-        ]
-
-    with (
-        closing(in_order(_gather, [_find_references(read_ledger)], threads=1, ahead=2)) as groups,
-        pq.ParquetWriter(path, _SCHEMA, use_dictionary=["file", "kept_file"], store_schema=False) as writer,
-    ):
-        for positions, kept_positions, output_rows in groups:
-            columns = [*locate(positions), *locate(kept_positions), int64_array(output_rows)]
-            writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=_SCHEMA))
+    job: Job, inputs: Inputs, layout: Layout, references: References, *, shards: bool, near: bool
+) -> list[str]:
+    """The names of the tables in the job's folder. With `shards` there may be several, and rows count in a shard."""
+    tables = references.drops.partitions() if shards else [range(layout.stretches)]
+    paths = [printable(file.path) for file in inputs.files]
+    first_rows = references.kept_before * shards
+    return list(job.run("list", partial(_write, paths, layout, references.drops, first_rows, near), tables, str))
 
 
-def _find_references(read_ledger: Callable[[], Iterator[Ledger]]) -> Iterator[Integers]:
-    """Three rows: positions of duplicates in the input, of their kept copies there, and in the output."""
-    repeated = DigestSet()
-    for digests, fates in read_ledger():
-        repeated.insert(digests.compress(fates == DUPLICATE))
-    slots, kept_at = DigestMap(), np.empty((len(repeated), 2), np.int64)
-    slots.reserve(len(repeated))
-    position = output_row = 0
-    for digests, fates in read_ledger():
-        kept = np.flatnonzero(fates == KEPT)
-        firsts = np.flatnonzero(repeated.contains(digests[kept]))
-        fresh = slice(len(slots), len(slots) + len(firsts))
-        slots.setdefault(digests[kept[firsts]], np.arange(fresh.start, fresh.stop))
-        kept_at[fresh].T[:] = position + kept[firsts], output_row + firsts
-        duplicates = np.flatnonzero(fates == DUPLICATE)
-        yield np.vstack([position + duplicates, kept_at.take(slots.get(digests[duplicates]), axis=0).T])
-        position, output_row = position + len(fates), output_row + len(kept)
+def _write(
+    paths: list[str], layout: Layout, drops: Exchange, first_rows: Integers, near: bool, task: Task, stretches: range
+) -> str:
+    def locate(positions: Integers, files: Integers) -> list[pa.Array]:
+        # Each row group stores its dictionary, which must not grow with all the files of the job.
+        used = np.bincount(files, minlength=1) > 0
+        names = _text_array([paths[file] for file in np.flatnonzero(used).tolist()])
+        indices = int64_array((np.cumsum(used) - 1)[files])
+        return [pa.DictionaryArray.from_arrays(indices, names), int64_array(positions - layout.files[files])]
+
+    name, opened = task.create()
+    schema = _NEAR_SCHEMA if near else _SCHEMA
+    options = {"use_dictionary": ["file", "kept_file"], "store_schema": False}
+    with opened as file, pq.ParquetWriter(file, schema, **options) as writer:
+        for stretch in stretches:
+            if len(rows := drops.read_bucket(stretch)):
+                rows = rows.take(np.argsort(rows["position"]))
+                kept_files = layout.file_of(rows["kept"])
+                columns = [
+                    *locate(rows["position"], layout.file_of(rows["position"])),
+                    *locate(rows["kept"], kept_files),
+                    int64_array(rows["output_row"] - first_rows[kept_files]),
+                ]
+                if near:
+                    columns += pa.array(rows["similarity"].copy()), pa.array(rows["equal"].copy())
+                writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=schema))
+    return name
 
 
-def _gather(blocks: Iterator[Integers]) -> Iterator[Integers]:
-    held, rows = [], 0
-    for block in blocks:
-        held.append(block)
-        rows += block.shape[1]
-        if rows >= _GROUP_ROWS:
-            yield np.hstack(held)
-            held, rows = [], 0
-    if rows:
-        yield np.hstack(held)
+def _text_array(texts: list[str]) -> pa.StringArray:
+    """`pa.array(texts)`, but that imports pandas wherever it is installed."""
+    encoded = [text.encode() for text in texts]
+    offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
+    return pa.StringArray.from_buffers(len(texts), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))

@@ -24,7 +24,7 @@ class Repeat:
 
 @dataclass(frozen=True)
 class Hint:
-    """At least `duplicates` more records would be duplicates but for `columns`."""
+    """So many more records would be duplicates but for `columns`."""
 
     columns: list[str]
     duplicates: int
@@ -40,6 +40,45 @@ class Stretch:
 
 
 @dataclass(frozen=True)
+class NearPair:
+    """A record that would be dropped, and the one that is kept in its place. Rows count records from 0."""
+
+    similarity: float
+    file: str
+    row: int
+    kept_file: str
+    kept_row: int
+    differences: str
+
+
+@dataclass(frozen=True)
+class NearReport:
+    threshold: float
+    duplicates: int  # Distinct records that are similar to a kept one. Their copies count as exact duplicates.
+    examples: list[NearPair]  # From the least similar to the most.
+    by_threshold: dict[float, int]  # What each threshold would drop,
+    compared: int  # of the first so many distinct records.
+
+
+@dataclass(frozen=True)
+class LeakedItem:
+    records: int
+    preview: str
+
+
+@dataclass(frozen=True)
+class Leak:
+    """What the records contain of one benchmark."""
+
+    benchmark: str
+    items: int
+    leaked_items: int
+    records: int  # That contain any, repeats included.
+    most_matched: list[LeakedItem]
+    short_items: int  # Too short, or all template, and so found only as whole keys.
+
+
+@dataclass(frozen=True)
 class ScanReport:
     key: str
     records: int
@@ -47,8 +86,12 @@ class ScanReport:
     duplicates: int
     null_keys: int
     empty_keys: int
+    bad_lines: int  # Skipped by the reader, and not among the records.
     excluded: int | None  # Records that are in the excluded set, repeats included.
     excluded_unique: int | None
+    excluded_equal: int | None  # Those that equal an excluded value, unless only `Containing` was given.
+    leaks: list[Leak]
+    near: NearReport | None
     files: list[FileCount]
     most_repeated: list[Repeat]
     hints: list[Hint]

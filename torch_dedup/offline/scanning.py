@@ -1,42 +1,47 @@
 """Counts the duplicates in files."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import closing
+import os
+import tempfile
+from contextlib import ExitStack
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from torch_dedup.errors import DigestError, SetupError, SourceError
+from torch_dedup.errors import DigestError, SetupError
 from torch_dedup.hashing import Key, describe_key, digest, key_columns
-from torch_dedup.offline.buckets import Buckets, Digests, Integers
-from torch_dedup.offline.hints import SAMPLE_ROWS, HintFinder
+from torch_dedup.index.near import check_threshold
+from torch_dedup.offline.differences import differences
+from torch_dedup.offline.drops import DROP
+from torch_dedup.offline.exclusions import Exclusions, Matches
+from torch_dedup.offline.folders import Folder
+from torch_dedup.offline.hash_stage import Wanted, hash_inputs
+from torch_dedup.offline.hints import Suspects
 from torch_dedup.offline.inputs import Files, Inputs
-from torch_dedup.offline.parallel import in_order
-from torch_dedup.offline.previews import preview
-from torch_dedup.offline.report import FileCount, Repeat, ScanReport, Stretch
-from torch_dedup.sources.chunks import Chunk
-from torch_dedup.tables import DigestCounter
+from torch_dedup.offline.job import Job, open_job
+from torch_dedup.offline.near_stage import Candidates, count_by_threshold, find_near
+from torch_dedup.offline.previews import preview, read_again, to_records
+from torch_dedup.offline.report import FileCount, Leak, LeakedItem, NearPair, NearReport, Repeat, ScanReport, Stretch
+from torch_dedup.offline.resolve_stage import resolve
+from torch_dedup.offline.tally import TallyOptions
+from torch_dedup.sources.containing import Containing
+from torch_dedup.sources.file_source import PathLike
 
-_MOST_STRETCHES = 120
-_CHUNKS_AHEAD = 256  # Only their digests wait, so a thread can get far into a file that cannot be cut.
+_MOST_STEPS = 120
+_SAMPLE_ROWS = 256
 _BLANKS: tuple[Any, ...] = (None, "", b"", [])
-
-
-class _Leader(NamedTuple):
-    times: int
-    position: int  # Of its first copy.
-    digest: int
 
 
 def scan(
     files: Files,
     key: Key = None,
     *,
+    near: float | None = None,
     exclude: Any = None,
     top: int = 10,
     threads: int | None = None,
+    ray: str | None = None,
+    scratch: PathLike | None = None,
     progress: bool = False,
 ) -> ScanReport:
     """Counts the records that training would drop as duplicates.
@@ -44,101 +49,82 @@ def scan(
     Args:
         files: Paths, or a `FileSource` for files that need options.
         key: What makes two records equal, as in training.
-        exclude: Data, a log or a checkpoint whose overlap with the files is counted.
-        top: How many of the most repeated records to show.
-        threads: By default, one a core.
+        near: Also counts the records whose key is at least this similar to a kept one's.
+        exclude: Data, a log, a checkpoint, a `Containing` or a list of such, whose overlap with the files is counted.
+        top: How many to show of the most repeated records, of near pairs, and of each benchmark's items.
+        threads: How many cores to use, each in a process of its own. By default all.
+        ray: The address of a Ray cluster to run on, or "local" to start one.
+        scratch: A folder or URL for the work, from which the same call resumes. By default a temporary folder.
         progress: Whether to draw a bar on standard error.
     """
     if top < 0:
         raise SetupError(f"top= must not be negative, and is {top}.")
-    inputs = Inputs(files, key, exclude, threads)
-    names = key_columns(key)
-    sample = _first_records(inputs) if key is None else []
-    finder = HintFinder(sample)
-
-    def hash_piece(piece: int) -> Iterator[tuple[int, Digests, list[Digests]]]:
-        for chunk in inputs.read(piece, names):
-            yield piece, chunk.digests(key), finder.digests(chunk)
-
-    piece_sizes = np.zeros(len(inputs.pieces), np.int64)
-    chunks = in_order(hash_piece, range(len(inputs.pieces)), threads=inputs.threads, ahead=_CHUNKS_AHEAD)
-    with Buckets() as buckets:
-        with closing(chunks), inputs.progress("scan", progress) as advance:
-            for piece, digests, partial_digests in chunks:
-                buckets.add(digests)
-                finder.add(digests, partial_digests)
-                piece_sizes[piece] += len(digests)
-                advance(piece, buckets.records)
-        hints = finder.finish()
-        file_sizes = np.zeros(len(inputs.paths), np.int64)
-        np.add.at(file_sizes, inputs.file_of_piece, piece_sizes)
-        tally = _Tally(file_sizes, _blank_digests(key, names or list(sample[0] if sample else ())), top)
-        tally.count(buckets, inputs)
-
-    records, duplicates = buckets.records, int(tally.by_file.sum())
-    previews = _read_previews(inputs, key, np.cumsum(piece_sizes), [each.position for each in tally.leaders])
-    starts = range(0, records, tally.stretch)
+    near = None if near is None else check_threshold(near)
+    inputs = Inputs(files, key)
+    sample = inputs.sample()
+    exclusions = Exclusions(exclude, key, sample)
+    first_records = to_records(sample)[:_SAMPLE_ROWS] if sample and key is None else []
+    suspects = Suspects(first_records)
+    blanks = _blank_digests(key, key_columns(key) or list(first_records[0] if first_records else ()))
+    identity = inputs.identity(sample, exclusions.identity, near, top)
+    with ExitStack() as stack:
+        location = os.fspath(scratch or stack.enter_context(tempfile.TemporaryDirectory()))
+        work = Folder.at(location, inputs.storage_options(location)).child(f".scan-{identity}.partial")
+        job = stack.enter_context(open_job(work, identity, threads, ray, progress))
+        hashed = hash_inputs(job, inputs, Wanted(exclusions, sketches=near is not None, without=suspects.groups))
+        layout, records = hashed.layout, hashed.layout.records
+        step = _round_up(records / _MOST_STEPS)
+        drops, tally = resolve(job, hashed, TallyOptions(top, step, blanks))
+        shown = read_again(job, "repeats", inputs, layout, (leader.position for leader in tally.leaders))
+        candidates = Candidates(hashed, layout.exchange(job.folder, DROP, drops.by_position))
+        near_report = None if near is None else _scan_near(job, inputs, candidates, near, top)
+    file_sizes = np.diff(layout.files).tolist()
+    null_keys = tally.blanks.get(blanks[0], 0)
     return ScanReport(
         key=describe_key(key),
         records=records,
-        unique=records - duplicates,
-        duplicates=duplicates,
-        null_keys=int(tally.blanks[0]),
-        empty_keys=int(tally.blanks[1:].sum()),
+        unique=tally.distinct,
+        duplicates=records - tally.distinct,
+        null_keys=null_keys,
+        empty_keys=sum(tally.blanks.values()) - null_keys,
+        bad_lines=hashed.bad_lines,
         excluded=None if exclude is None else tally.excluded,
-        excluded_unique=None if exclude is None else tally.excluded_unique,
-        files=list(map(FileCount, inputs.paths, file_sizes.tolist(), tally.by_file.tolist())),
-        most_repeated=[Repeat(n, f"{value:016x}", previews[position]) for n, position, value in tally.leaders],
-        hints=hints,
-        repeat_counts=dict(sorted(tally.repeat_counts.items())),
-        stream=list(map(Stretch, (min(tally.stretch, records - n) for n in starts), tally.by_stretch.tolist())),
+        excluded_unique=None if exclude is None else tally.excluded_distinct,
+        excluded_equal=hashed.matches.equal if exclusions.has_values else None,
+        leaks=[_leak(each, number, hashed.matches, top) for number, each in enumerate(exclusions.benchmarks)],
+        near=near_report,
+        files=[FileCount(file.path, file_sizes[n], tally.by_file.get(n, 0)) for n, file in enumerate(inputs.files)],
+        most_repeated=[Repeat(times, f"{value:016x}", shown[at].preview) for times, at, value in tally.leaders],
+        hints=suspects.hints(tally.distinct, tally.distinct_without) if records else [],
+        repeat_counts=dict(sorted(tally.by_times.items())),
+        stream=[Stretch(min(step, records - n), tally.by_step.get(n // step, 0)) for n in range(0, records, step)],
     )
 
 
-class _Tally:
-    def __init__(self, file_sizes: Integers, blank_digests: Digests, top: int) -> None:
-        self._file_ends, self._blank_digests, self._top = np.cumsum(file_sizes), blank_digests, top
-        self.stretch = _round_up(int(file_sizes.sum()) / _MOST_STRETCHES)
-        self.by_file: Integers = np.zeros(len(file_sizes), np.int64)
-        self.by_stretch: Integers = np.zeros(_MOST_STRETCHES, np.int64)
-        self.blanks: Integers = np.zeros(len(blank_digests), np.int64)
-        self.repeat_counts: Counter[int] = Counter()
-        self.leaders: list[_Leader] = []
-        self.excluded = self.excluded_unique = 0
+def _scan_near(job: Job, inputs: Inputs, candidates: Candidates, threshold: float, top: int) -> NearReport:
+    layout, found = candidates.hashed.layout, find_near(job, candidates, threshold)
+    ranked = sorted(found.first_pairs)
+    pairs = [ranked[round(rank)] for rank in np.linspace(0, len(ranked) - 1, min(top, len(ranked)))]
+    shown = read_again(job, "pairs", inputs, layout, (at for pair in pairs for at in (pair.position, pair.kept)))
 
-    def count(self, buckets: Buckets, inputs: Inputs) -> None:
-        def count_group(group: range) -> Iterator[tuple[Digests, Integers, Integers, Integers, Integers]]:
-            digests, positions = buckets.read(group)
-            counter = DigestCounter()
-            counter.reserve(min(len(digests), 1 << 20))
-            first = counter.add(digests) == 0
-            distinct, blanks = digests[first], counter.get(self._blank_digests)
-            yield distinct, counter.get(distinct), positions[first], positions[~first], blanks
+    def locate(position: int) -> tuple[str, int]:
+        (file,) = layout.file_of(np.array([position]))
+        return inputs.files[file].path, position - int(layout.files[file])
 
-        with closing(in_order(count_group, buckets.groups(), threads=inputs.threads, ahead=2)) as groups:
-            for distinct, times, first_positions, duplicate_positions, blanks in groups:
-                self.blanks += blanks
-                self._add_duplicates(duplicate_positions)
-                self._add_distinct(distinct, times, first_positions)
-                overlap = times[inputs.excluded(distinct)]
-                self.excluded += int(overlap.sum())
-                self.excluded_unique += len(overlap)
+    examples = [
+        NearPair(round(similarity, 3), *locate(at), *locate(kept), differences(shown[kept].text, shown[at].text))
+        for similarity, at, kept in pairs
+    ]
+    return NearReport(threshold, found.total, examples, *count_by_threshold(job, candidates, threshold))
 
-    def _add_duplicates(self, positions: Integers) -> None:
-        files = np.searchsorted(self._file_ends, positions, side="right")
-        self.by_file += np.bincount(files, minlength=len(self.by_file))
-        self.by_stretch += np.bincount(positions // self.stretch, minlength=_MOST_STRETCHES)
 
-    def _add_distinct(self, digests: Digests, times: Integers, positions: Integers) -> None:
-        repeated = np.flatnonzero(times > 1)
-        values, sizes = np.unique(times[repeated], return_counts=True)
-        self.repeat_counts += Counter(dict(zip(values.tolist(), sizes.tolist(), strict=True)))
-        self.repeat_counts += Counter({1: len(times) - len(repeated)})
-        if self.leaders and len(self.leaders) == self._top:
-            repeated = repeated[times[repeated] >= self.leaders[-1].times]
-        best = repeated[np.lexsort((positions[repeated], -times[repeated]))[: self._top]]
-        self.leaders += map(_Leader, times[best].tolist(), positions[best].tolist(), digests[best].tolist())
-        self.leaders = sorted(self.leaders, key=lambda each: (-each.times, each.position))[: self._top]
+def _leak(benchmark: Containing, number: int, matches: Matches, top: int) -> Leak:
+    counts = {item: count for (each, item), count in matches.by_item.items() if each == number}
+    items = sorted(counts, key=lambda item: (-counts[item], item))[:top]
+    texts = (preview({"text": text}, None) for text in benchmark.texts(items))
+    most_matched = [LeakedItem(counts[item], text) for item, text in zip(items, texts, strict=True)]
+    records = matches.by_benchmark.get(number, 0)
+    return Leak(benchmark.name, benchmark.item_count, len(counts), records, most_matched, benchmark.without_shingles)
 
 
 def _round_up(number: float) -> int:
@@ -146,10 +132,10 @@ def _round_up(number: float) -> int:
     return next(n for power in range(19) for lead in (1, 2, 5) if (n := int(lead * 10**power)) >= number)
 
 
-def _blank_digests(key: Key, names: list[str]) -> Digests:
+def _blank_digests(key: Key, names: list[str]) -> tuple[int, ...]:
     """First the digest of a key that is all null, then those of the other keys that hold nothing."""
     if not names:
-        return np.array(list(dict.fromkeys(map(digest, _BLANKS))), np.uint64)
+        return tuple(dict.fromkeys(map(digest, _BLANKS)))
     mixed = len(names) <= 4
     digests = []
     for row in product(_BLANKS, repeat=len(names)) if mixed else ([blank] * len(names) for blank in _BLANKS):
@@ -157,37 +143,4 @@ def _blank_digests(key: Key, names: list[str]) -> Digests:
             digests.append(digest(dict(zip(names, row, strict=True)), key))
         except DigestError:  # The key takes no such value, so no record had one.
             digests.append(0)
-    return np.array(list(dict.fromkeys(digests)), np.uint64)
-
-
-def _first_records(inputs: Inputs) -> list[dict[str, Any]]:
-    chunk = inputs.first_chunk()
-    return _to_records(chunk, np.arange(min(len(chunk), SAMPLE_ROWS))) if chunk else []
-
-
-def _read_previews(inputs: Inputs, key: Key, piece_ends: Integers, positions: list[int]) -> dict[int, str]:
-    wanted: dict[int, list[int]] = defaultdict(list)
-    for position in sorted(positions, reverse=True):
-        wanted[int(np.searchsorted(piece_ends, position, side="right"))].append(position)
-
-    def read_again(piece: int) -> Iterator[tuple[int, str]]:
-        start, left = int(piece_ends[piece - 1]) if piece else 0, wanted[piece]
-        for chunk in inputs.read(piece, key_columns(key)):
-            while left and left[-1] < start + len(chunk):
-                records = _to_records(chunk, np.array([left[-1] - start]))
-                yield left.pop(), preview(records[0], key) if records else "(Python cannot represent it)"
-            if not left:
-                return
-            start += len(chunk)
-        raise SourceError(f"{inputs.pieces[piece][0].path} changed during the scan. Scan again.")
-
-    with closing(in_order(read_again, wanted, threads=inputs.threads, ahead=len(positions) + 1)) as previews:
-        return dict(previews)
-
-
-def _to_records(chunk: Chunk, rows: Integers) -> list[dict[str, Any]]:
-    """None of them if one has no Python form, such as a date past the year 9999. They still have digests."""
-    try:
-        return chunk.take(rows).records()
-    except SourceError:
-        return []
+    return tuple(dict.fromkeys(digests))

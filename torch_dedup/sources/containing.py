@@ -17,6 +17,7 @@ from torch_dedup.index.items import ItemIndex
 from torch_dedup.sources.adapt import as_source
 from torch_dedup.sources.base import Shard
 from torch_dedup.sources.chunks import Chunk
+from torch_dedup.sources.file_source import FileSource
 from torch_dedup.sources.keys import encoded_keys, key_values
 
 
@@ -52,6 +53,8 @@ class Containing:
     def name(self) -> str:
         """What to call the items in a message."""
         source = self.source
+        if isinstance(source, FileSource):
+            return ", ".join(source.paths[:3]) + ", ..." * (len(source.paths) > 3)
         return os.fspath(source) if isinstance(source, str | os.PathLike) else f"a {type(source).__name__}"
 
     @property
@@ -84,7 +87,7 @@ class Containing:
 
     def texts(self, numbers: Iterable[int]) -> list[str]:
         """These items, for a report."""
-        return [_as_text(self._items.values[number]) for number in numbers]
+        return [as_text(self._items.values[number]) for number in numbers]
 
     @cached_property
     def _items(self) -> _Items:
@@ -110,9 +113,9 @@ def _names_a_file(item: Any) -> bool:
     return isinstance(item, str) and os.path.isfile(item)
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, Sequence) and not isinstance(value, str | bytes):
-        return " ".join(_as_text(item) for item in value if item is not None)
+        return " ".join(as_text(item) for item in value if item is not None)
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

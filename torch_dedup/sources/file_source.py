@@ -94,7 +94,8 @@ class FileSource:
             patterns.sort(key=os.fspath)
         if not patterns:
             raise SourceError("The list of paths is empty. Name a file, a folder or a glob.")
-        listed = (list_files(os.fspath(each), format, self.options.storage_options) for each in patterns)
+        self.paths = [os.fspath(each) for each in patterns]
+        listed = (list_files(each, format, self.options.storage_options) for each in self.paths)
         self.files = list({file.path: file for files in listed for file in files}.values())
         if field is not None and not any(file.format in ("json", "jsonl") for file in self.files):
             raise SourceError(f"field= is for JSON files, and {self.files[0].path} is none. Choose with columns=.")

@@ -1,7 +1,7 @@
 """A set, a counter and a map of digests, on one SwissTable. One thread at a time may use each."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -165,6 +165,10 @@ class DigestSet(_Table):
         indices = np.empty(wanted if wanted < len(digests) else len(digests), np.int64)
         listed = self._walk(Op.INSERT_UNTIL, digests, indices)
         return indices if listed == wanted else indices[:listed]
+
+    def blocks(self) -> Iterator[Digests]:
+        """All the digests, in no particular order."""
+        return (rows[0] for rows in (self._pieces.items() if self._pieces else ()))
 
     def contains(self, digests: Digests) -> Mask:
         return self._answers(Op.CONTAINS, digests, np.bool_)

@@ -25,6 +25,7 @@ _FORMATS = {
 }
 _COMPRESSIONS = {"gz": "gzip", "gzip": "gzip", "zst": "zstd", "zstd": "zstd", "bz2": "bz2", "lz4": "lz4", "xz": "xz"}
 REFERENCES_SUFFIX = ".dedup-refs.parquet"  # Of the table that `torch-dedup copy` writes beside its output.
+UNFINISHED_COPY = "000-UNFINISHED-COPY"  # How a file starts that lies in a folder while `copy` moves its shards in.
 # What Spark, Hugging Face, operating systems and people leave beside their data.
 _NOT_DATA = re.compile(
     r"\..*|~\$.*|.*\.crc|_success|_(common_)?metadata|_(started|committed)_.*|_temporary|__macosx"
@@ -66,6 +67,8 @@ def list_files(pattern: str, format: str | None, storage_options: Mapping[str, A
     files = []
     for path, size, stamp, below in map(found.__getitem__, paths):
         folders = below.split("/")[:-1]
+        if os.path.basename(path).startswith(UNFINISHED_COPY):
+            raise SourceError(f"{os.path.dirname(path)} is an unfinished copy. Run the same `torch-dedup copy` again.")
         promised, compression = classify(path)
         if (chosen := format or promised) is None:
             raise SourceError(
