@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
+from pickle import PicklingError
 from typing import Any
 
 from torch_dedup.errors import PeerError, SetupError
@@ -39,8 +40,9 @@ def run_on_ray(function: Callable[[Any], Any], items: Sequence[Any]) -> Generato
     import ray
 
     try:
-        shared = ray.put(function)
-    except TypeError as error:
+        # As bytes, because Ray would hand its arrays to the workers as read-only views.
+        shared = ray.put(ray.cloudpickle.dumps(function))
+    except (TypeError, PicklingError) as error:
         raise SetupError(f"With ray=, the key must be picklable, with all that it uses: {error}") from error
     remote = ray.remote(max_retries=_RETRIES)(_call)
     # In a list, the reference reaches the task unresolved.
@@ -66,4 +68,4 @@ def _fetch(reference: Any) -> Any:
     """A stage's function may hold large tables, so a worker unpickles it once."""
     import ray
 
-    return ray.get(reference)
+    return ray.cloudpickle.loads(ray.get(reference))
