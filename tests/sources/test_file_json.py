@@ -1,5 +1,7 @@
+import gzip
 import json
 import random
+import tracemalloc
 from contextlib import suppress
 
 import numpy as np
@@ -140,3 +142,93 @@ def test_a_schema_types_every_line_and_drops_no_field_in_silence(source):
     for line in '{"n": "x"}', '{"n": 1, "other": 2}':
         with pytest.raises(SourceError, match="line 2: the line does not fit schema="):
             list(source("{}", line, schema=schema))
+
+
+ROWS = [{"text": f"row é {n}", "tags": [{"n": n}]} for n in range(300)]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, name="a.json", **options):
+        (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+        return list(FileSource(tmp_path / name, **options))
+
+    return read
+
+
+def test_an_array_gives_what_json_loads_does_wherever_the_cuts_fall(read, tmp_path, monkeypatch):
+    generator = random.Random(0)
+    for kind in range(150):
+        shrink(monkeypatch.setattr, chunk=generator.randint(1, 90), piece=generator.randint(50, 900))
+        blank = generator.choice(["", " ", "\n", "\r\n\t"])
+        items = [random_json(generator, kind) for _ in range(generator.randrange(9))]
+        array = f"{blank}[{blank}{f'{blank},{blank}'.join(items)}{blank}]{blank}"
+        expected = json.dumps(json.loads(array))
+        assert json.dumps(read("\ufeff" + array)) == expected
+        assert digests_of(FileSource(tmp_path / "a.json")) == list(map(digest, json.loads(array)))
+        assert json.dumps(read(json.dumps(json.loads(array), indent=1))) == expected
+        holder = f'{{"n":-12.5e10,"other":{array},"deep":{{"data":[1]}},{blank}"data"{blank}:{array},"last":true}}'
+        assert json.dumps(read(gzip.compress(holder.encode()), "a.json.gz", field="data")) == expected
+
+
+def test_a_json_file_may_hold_lines_or_indented_objects(read, tmp_path, monkeypatch):
+    shrink(monkeypatch.setattr)
+    assert read("\n".join(map(json.dumps, ROWS))) == ROWS
+    assert len(FileSource(tmp_path / "a.json").pieces()) > 3
+    assert read("\n".join(json.dumps(row, indent=2) for row in ROWS)) == ROWS
+    lines = [line for chunk in read_chunks(FileSource(tmp_path / "a.json")) for line in chunk.lines()]
+    assert list(map(json.loads, b"\n".join(lines).splitlines())) == ROWS
+    assert read('{\n"text": "one", "ids": [1]\n}') == [{"text": "one", "ids": [1]}]
+    assert read("") == read(" []\n") == []
+    assert read(json.dumps(ROWS).encode("utf-16"), encoding="utf-16", columns="text", schema={"text": "string"}) == [
+        {"text": row["text"]} for row in ROWS
+    ]
+
+
+def test_a_long_array_is_never_held_whole(tmp_path, monkeypatch):
+    shrink(monkeypatch.setattr, chunk=10_000)
+    records = [{"text": "x" * 1000}] * 3000
+    (tmp_path / "a.json").write_text(json.dumps({"other": records, "data": records}))
+    source = FileSource(tmp_path, field="data")
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in source) == 3000
+        assert tracemalloc.get_traced_memory()[1] < 500_000
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+@pytest.mark.parametrize(
+    "holder", [{"v": 1, "data": ROWS}, {"v": 1, "data": {"train": ROWS}}, {"data": ["a", "b"]}, {"data": {"0": "a"}}]
+)
+def test_an_object_that_holds_records_is_not_taken_for_one(read, tmp_path, holder, indent):
+    with pytest.raises(SourceError, match=r"a\.json is one JSON object.* in 'data'\. .*field="):
+        read(json.dumps(holder, indent=indent))
+    if indent is None:
+        assert list(FileSource(tmp_path, format="jsonl")) == list(FileSource(tmp_path).as_of_version_1()) == [holder]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ('[{"a": 1},\n{"a": 2}', {}, "line 2: this is not JSON"),
+        ('[{"a": 1},\n{"a": "2', {}, "line 2: this is not JSON"),
+        ('[{"a": 1}\n{"a": 2}]', {"on_bad_lines": "skip"}, "line 2: this is not JSON"),
+        ('[{"a": 1},\n]', {}, "line 2: this is not JSON"),
+        ('[{"a": 1}]\n[{"a": 2}]', {}, "line 2: .*more follows the end of the array"),
+        ('[{"a": 1},\n7]', {}, "line 2: this is JSON, but not an object.*on_bad_lines='skip'"),
+        ("[" * 100_000, {}, "line 1: this is not JSON"),
+        ('[{"a": 1},\n{"a": "é"}]'.encode("cp1252"), {}, "line 2: this is not utf-8 text"),
+        ('[{"a": 1}]'.encode("utf-16"), {}, "line 1: this is not utf-8 text"),
+        ('{"a": []}', {"field": "b"}, "has no field 'b'. Name one of 'a'"),
+        ('{"a": {"b": []}}', {"field": "a"}, "hold a list of records"),
+        ('{"a": [], "a": []}', {"field": "a"}, "must be there once"),
+        ("[]", {"field": "a"}, "Leave out field="),
+        ('[{"a": 1}]', {"format": "jsonl"}, "line 1: .*format='json'"),
+    ],
+    ids=range(14),
+)
+def test_a_fault_in_a_json_file_is_reported_with_its_line_and_remedy(read, content, options, message):
+    with pytest.raises(SourceError, match=rf"a\.json.*{message}"):
+        read(content, **options)

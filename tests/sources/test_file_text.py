@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import random
+import warnings
 
 import pytest
 
@@ -130,3 +131,49 @@ def test_a_fault_in_a_later_piece_has_its_line_in_the_whole_file(read, monkeypat
     for name, data in ("a.txt", content), ("a.txt.gz", gzip.compress(content)):
         with pytest.raises(SourceError, match="line 2001:"):
             read(data, name)
+
+
+def test_only_one_space_after_a_delimiter_is_padding(read):
+    assert read('a, b\n x,  y\n"p,  q",z\n') == [{"a": " x", "b": " y"}, {"a": "p,  q", "b": "z"}]
+
+
+@pytest.mark.parametrize("chunk", [60, 1 << 20])
+def test_a_tsv_whose_quotes_are_text_keeps_them(read, monkeypatch, chunk):
+    shrink(monkeypatch.setattr, chunk=chunk)
+    texts = [*(f"plain {n}" for n in range(200)), '"Hello"', '"Stop," she said.', 'A 5" nail', '"never closed']
+    content = "text\tn\n" + "".join(f"{text}\t1\n" for text in texts)
+    assert [row["text"] for row in read(content, "a.tsv")] == texts
+
+
+@pytest.mark.parametrize("good", ['"say ""hi"""\t1\n', '"quoted"\t1\n' * 4, '"tab\there"\t1\n'])
+def test_damage_in_a_tsv_that_quotes_is_not_taken_for_text(read, good):
+    with pytest.raises(SourceError, match="text follows the quote"):
+        read(f'text\tn\n{good}"Stop," she said.\t1\n', "a.tsv")
+
+
+def test_a_stray_cell_in_a_column_without_a_name_is_reported_and_can_be_read(read):
+    content = "label,text,,\n" + "x,row,,\n" * 5 + "y,spilled,over,\n"
+    with pytest.warns(UserWarning, match=r"a\.csv, line 7: .*does not name.*header=\[names\]"):
+        rows = read(content)
+    assert rows == [{"label": "x", "text": "row"}] * 5 + [{"label": "y", "text": "spilled"}]
+    with warnings.catch_warnings(action="error"):
+        assert read(content, columns=["label", "text"]) == rows
+        assert read(content, header=["label", "text", "more"], skip_lines=1)[-1]["more"] == "over"
+
+
+@pytest.mark.parametrize("row", ["cat {n},{n}.5", "cat {n},{odd}", "{n},{odd},cat", "2024-01-1{n},cat {n}", "ham,x{n}"])
+def test_a_first_row_that_is_plainly_data_is_not_taken_for_the_header(read, tmp_path, row):
+    content = "".join(row.format(n=n, odd=1 - n % 2) + "\n" for n in range(9))
+    with pytest.raises(SourceError, match=r"a\.csv, line 1: .*looks like data.*header=False.*header=True"):
+        read(content)
+    assert len(read(content, header=False)) == 9
+    assert list(FileSource(tmp_path).as_of_version_1()) == read(content, header=True)
+
+
+@pytest.mark.parametrize("header", ["0,1,2", ",0,1", "id,2019,2020", "400,410,420", "a,b,c", "id,1st,2nd"])
+def test_names_may_be_numbers(read, header):
+    assert len(read(f"{header}\n" + "7,0.5,3\n" * 5)) == 5
+
+
+def test_a_header_that_repeats_is_not_taken_for_data(read):
+    assert len(read("a,b\n1,2\n" * 5)) == 9

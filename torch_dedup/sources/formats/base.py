@@ -100,8 +100,10 @@ def open_bytes(file: DataFile, options: ReadOptions) -> Iterator[pa.NativeFile]:
         raw = pa.PythonFile(remote if file.format == "parquet" else io.BufferedReader(remote, _REQUEST_BYTES), "r")
     with raw:
         if file.compression == "xz":
-            with lzma.open(raw) as unpacked:
+            with lzma.LZMAFile(raw) as unpacked:
                 yield pa.PythonFile(unpacked, "r")
+                if not unpacked.peek() and raw.read(1):  # `lzma` takes a damaged second stream for the end.
+                    raise lzma.LZMAError("what follows the first streams is not xz")
         elif file.compression == "zstd":  # Arrow refuses the windows of `zstd --long=31`, as Pushshift's dumps have.
             with zstd.open(raw, options={zstd.DecompressionParameter.window_log_max: 31}) as unpacked:
                 yield pa.PythonFile(unpacked, "r")

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice, tee
 from typing import Any, NamedTuple
 
-from torch_dedup.sources.formats.lines import MAX_RECORD_BYTES, Block, is_utf8
+from torch_dedup.sources.formats.lines import MAX_RECORD_BYTES, Block, is_utf8, split_lines
 
 _PLAIN_QUOTES = "If quotes are plain text in this file, pass quoting=False"
 OPEN_QUOTE = f"a quote opens a cell and never closes. {_PLAIN_QUOTES}."
@@ -43,7 +43,7 @@ def parse(blocks: Iterable[Block], dialect: Dialect) -> Iterator[Row]:
 
     def decode(block: Block) -> list[str]:
         nonlocal damaged
-        lines = block.data.splitlines(keepends=True)
+        lines = split_lines(block.data)
         if is_utf8(block.data):
             return list(map(bytes.decode, lines))
         damaged = True

@@ -1,5 +1,6 @@
 """JSON Lines. A record is what `json.loads` sees, unless a schema is given."""
 
+import gc
 import json
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -14,7 +15,15 @@ from torch_dedup.hashing import Key
 from torch_dedup.sources.chunks import Chunk, RecordChunk, without_provenance
 from torch_dedup.sources.formats.base import DataFile, ReadOptions, select_columns
 from torch_dedup.sources.formats.file_chunk import FileChunk
-from torch_dedup.sources.formats.lines import BadLines, Block, Place, piece_sizes, read_piece, wrong_encoding
+from torch_dedup.sources.formats.lines import (
+    BadLines,
+    Block,
+    Place,
+    piece_sizes,
+    read_piece,
+    split_lines,
+    wrong_encoding,
+)
 
 __all__ = ["JsonChunk", "checked", "piece_sizes", "read"]
 
@@ -29,7 +38,7 @@ def read(file: DataFile, piece: int, options: ReadOptions) -> Iterator[Chunk]:
 
 
 def _split(block: Block, place: Place) -> "JsonChunk":
-    lines = block.data.splitlines()
+    lines = split_lines(block.data)
     chunk = JsonChunk(lines, np.arange(len(lines)) + block.line, place)
     if min(lines)[:1] > b" ":  # Then no line is blank.
         return chunk
@@ -110,7 +119,7 @@ class JsonChunk(Chunk):
     def parsed(self, bad: BadLines) -> "JsonChunk":
         """The rows whose lines each hold an object. The others are added to `bad`."""
         try:
-            self._objects = list(map(_decode, self._lines))
+            self._objects = _decode_all(self._lines)
             return self
         except (ValueError, RecursionError):
             objects = [self._parse_line(row, bad) for row in range(len(self))]
@@ -156,7 +165,7 @@ class JsonChunk(Chunk):
 
     def _parse_line(self, row: int, bad: BadLines) -> dict[str, Any] | None:
         try:
-            record = _loads(self._lines[row])
+            record = _loads(self._lines[row].rstrip(b"\r\n"))
         except UnicodeDecodeError:
             problem = wrong_encoding(self._place.options)
         except (ValueError, RecursionError) as error:
@@ -173,6 +182,16 @@ class JsonChunk(Chunk):
         if self._place.file.format == "json":
             return "Each record must be one whole object."
         return "Each line must hold one whole object; for an array or indented JSON, pass format='json'."
+
+
+def _decode_all(lines: list[bytes]) -> list[dict[str, Any]]:
+    collecting = gc.isenabled()
+    gc.disable()  # JSON has no cycles, and the search for them would take longer than decoding nested records.
+    try:
+        return list(map(_decode, lines))
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _loads(line: bytes) -> Any:

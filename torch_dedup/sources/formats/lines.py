@@ -1,6 +1,7 @@
 """Text files as blocks of whole lines in UTF-8, and what becomes of the lines that are bad."""
 
 import codecs
+import io
 import re
 from collections.abc import Iterator
 from itertools import chain
@@ -88,7 +89,7 @@ def read_blocks(place: Place, stop: int | None = None) -> Iterator[Block]:
         if not line and not place.start:
             data = _check_start(place, data)
         if line < skip:
-            lines = data.splitlines(keepends=True)
+            lines = split_lines(data)
             data, line = b"".join(lines[skip - line :]), min(skip, line + len(lines))
         if data:
             yield Block(data, line)
@@ -109,6 +110,11 @@ def read_text(file: DataFile, options: ReadOptions, start: int = 0) -> Iterator[
                     yield text.encode(errors="surrogatepass")
             except UnicodeError as error:  # UTF-16 and UTF-32 insist on a byte order mark.
                 raise SourceError(f"{file.path} is not {options.encoding} text ({error}). Change encoding=.") from error
+
+
+def split_lines(data: bytes) -> list[bytes]:
+    """Each with its end. `readlines` is the faster, but knows only LF."""
+    return data.splitlines(keepends=True) if b"\r" in data else io.BytesIO(data).readlines()
 
 
 def is_utf8(data: bytes) -> bool:

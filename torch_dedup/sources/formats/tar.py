@@ -65,7 +65,7 @@ def _runs(file: DataFile, options: ReadOptions) -> Iterator[list[dict[str, Any]]
         if len(sample) == 3 and part.partition(".")[0] in _TABLES:
             raise SourceError(
                 f"{file.path} holds tables such as {key}.{part}, not samples. Unpack it, or pass "
-                f"'tar://**.{part}::{file.path}'."
+                f"'tar://**/*.{part}::{file.path}'."
             )
         if first_parts.setdefault(key, part) not in sample:
             raise SourceError(
