@@ -20,7 +20,8 @@ def folder(tmp_path):
 
 
 def test_equal_samples_under_other_keys_and_urls_are_duplicates_and_keep_them(folder):
-    for source in (shards(folder), shards(folder).decode("pil"), lambda: shards(folder)):
+    mapped = shards(folder).map(lambda sample: {"cls": sample["cls"]})
+    for source in (shards(folder), shards(folder).decode("pil"), lambda: shards(folder), mapped):
         samples = list(DedupIterableDataset(source))
         assert sorted(int(sample["cls"]) for sample in samples) == list(range(DISTINCT))
         assert len({sample["__key__"] for sample in samples}) == DISTINCT

@@ -72,3 +72,10 @@ def test_a_file_without_one_good_line_is_still_refused(tmp_path, content, messag
     (tmp_path / "a.csv").write_bytes(content)
     with pytest.raises(SourceError, match=message):
         list(FileSource(tmp_path, on_bad_lines="skip"))
+
+
+@pytest.mark.parametrize("options", [{"on_bad_lines": "warn"}, {"field": ["a"]}, {"field": "data"}])
+def test_a_wrong_option_is_refused_at_once(tmp_path, options):
+    (tmp_path / "a.txt").write_text("a")
+    with pytest.raises(SourceError, match=f"^{next(iter(options))}="):
+        FileSource(tmp_path, **options)

@@ -177,3 +177,7 @@ def test_names_may_be_numbers(read, header):
 
 def test_a_header_that_repeats_is_not_taken_for_data(read):
     assert len(read("a,b\n1,2\n" * 5)) == 9
+
+
+def test_a_last_line_without_an_end_counts_when_the_layout_is_judged(read):
+    assert read("a,b;c\n1;2") == [{"a,b": "1", "c": "2"}]

@@ -38,8 +38,15 @@ def _placed(stage: Any, shard: Shard) -> Any:
         stage.epoch = shard.pass_index - 1
     elif isinstance(stage, wds.DataPipeline):
         stage = copy(stage)
-        stage.pipeline = [_placed(inner, shard) for inner in stage.pipeline]
+        stage.pipeline = [*(_placed(inner, shard) for inner in stage.pipeline), _with_urls]
     elif isinstance(stage, wds.RandomMix | wds.RoundRobin):
         stage = copy(stage)
         stage.datasets = [_placed(inner, shard) for inner in stage.datasets]
     return stage
+
+
+def _with_urls(samples: Any) -> Any:
+    """`map` puts `__key__` back into what it makes, but not `__url__`, and a sample is known by having both."""
+    for sample in samples:
+        lacks_url = isinstance(sample, dict) and "__key__" in sample and "__url__" not in sample
+        yield {**sample, "__url__": ""} if lacks_url else sample

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from itertools import chain, islice, pairwise
 
-from torch_dedup.sources.formats.csv_rows import OPEN_QUOTE, STRAY_QUOTE, Dialect, Row, parse
+from torch_dedup.sources.formats.csv_rows import NOT_UTF8, OPEN_QUOTE, STRAY_QUOTE, Dialect, Row, parse
 from torch_dedup.sources.formats.lines import Block, Place
 
 TITLE = "If the file starts with a title, pass skip_lines="
@@ -25,12 +25,17 @@ def read_rows(place: Place, blocks: Iterator[Block]) -> Iterator[Row]:
         delimiter = delimiter or stated[1].decode()
         first = Block(first.data[stated.end() :], first.line + 1)
     dialect = Dialect(delimiter or _find_delimiter(place, first), options.quoting is not False)
-    _, top = next(parse([first], dialect), (0, ""))
-    if options.header in (None, True) and isinstance(top, list) and len(top) > 1:
+    if options.header in (None, True) and len(top := _first_row(first, dialect)) > 1:
         dialect = dialect._replace(padded=all(name.startswith(" ") for name in top[1:]))
     if options.quoting is None and dialect.delimiter == "\t":
         return _read_tsv(chain([first], blocks), dialect)
     return parse(chain([first], blocks), dialect)
+
+
+def _first_row(block: Block, dialect: Dialect) -> list[str]:
+    """Empty if there is none, or it has a fault."""
+    _, cells = next(parse([block], dialect), (0, ""))
+    return cells if isinstance(cells, list) else []
 
 
 def _find_delimiter(place: Place, block: Block) -> str:
@@ -60,8 +65,8 @@ def _find_delimiter(place: Place, block: Block) -> str:
 def _widths(place: Place, block: Block, delimiter: str) -> list[int]:
     """The number of cells in each of the first rows. A stray quote counts as a last row without any."""
     widths: list[int] = []
-    valid = Block(block.data.decode(errors="replace").encode(), block.line) if not block.data.isascii() else block
-    for _, cells in islice(parse([valid], Dialect(delimiter, place.options.quoting is not False)), SAMPLE_ROWS):
+    rows = parse([block], Dialect(delimiter, place.options.quoting is not False))
+    for cells in islice((cells for _, cells in rows if cells != NOT_UTF8), SAMPLE_ROWS):
         if isinstance(cells, str):
             return widths + [0] * (bool(widths) and cells == STRAY_QUOTE)
         widths.append(len(cells))
@@ -72,7 +77,7 @@ def _read_tsv(blocks: Iterator[Block], dialect: Dialect) -> Iterator[Row]:
     """Many TSV files have no quoting. That is judged where the first quote is, since it matters only from there on."""
     width = 0
     for block in blocks:
-        width = width or next((len(cells) for _, cells in parse([block], dialect._replace(quoting=False))), 0)
+        width = width or len(_first_row(block, dialect) or _first_row(block, dialect._replace(quoting=False)))
         if block.data.startswith(b'"') or re.search(rb'[\t\r\n] ?"', block.data):
             sample = [block, *islice(blocks, _BLOCKS_TO_JUDGE_QUOTES - 1)]
             quoting = not _quotes_are_text(sample, width)

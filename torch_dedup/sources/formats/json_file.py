@@ -18,7 +18,7 @@ from torch_dedup.sources.formats import jsonl
 from torch_dedup.sources.formats.base import CHUNK_BYTES, DataFile, ReadOptions, quote_names
 from torch_dedup.sources.formats.lines import Place, read_text, wrong_encoding
 
-_MAX_VALUE_CHARACTERS = 256 << 20
+_MAX_VALUE_CHARACTERS = 64 << 20
 _LONGEST_TOKEN = 16  # A fault this near the window's end may be a word, number or escape that goes on.
 _NOT_BLANK = re.compile(r"[^ \t\r\n]")
 _raw_decode = json.JSONDecoder().raw_decode
@@ -196,7 +196,9 @@ class _Window:
         parts = [self._text[self._position :]]
         if len(parts[0]) > _MAX_VALUE_CHARACTERS:
             raise self._place.error(
-                self.line, "this value is over 256 MiB long. If a field of it lists the records, name that in field=."
+                self.line,
+                "this value is over 64 MiB long. If a field of it lists the records, name that in field=; if it is "
+                "one record on one line, pass format='jsonl'.",
             )
         for text in self._texts:
             parts.append(text)

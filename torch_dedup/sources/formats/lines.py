@@ -4,7 +4,7 @@ import codecs
 import io
 import re
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -149,9 +149,10 @@ def _whole_lines(file: DataFile, options: ReadOptions, start: int, stop: int | N
     """The lines that start from `start` on and before `stop`, about `CHUNK_BYTES` at a time."""
     offset = max(0, start - 1)  # The byte before tells whether a line starts at `start`.
     held = [b""]
-    for data in chain(read_text(file, options, offset), [b""]):
-        end = data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1  # A CR at the very end may be half of a CRLF.
-        if end or not data or held[-1].endswith(b"\r"):
+    for data, following in pairwise(chain(read_text(file, options, offset), [b""])):
+        # A CR at the very end may be half of a CRLF.
+        end = (data.rfind(b"\n") + 1 or data.rfind(b"\r", 0, -1) + 1) if following else len(data)
+        if end or held[-1].endswith(b"\r"):
             block, held = b"".join([*held, memoryview(data)[:end]]), []
             first = _line_end(block, 0) if offset < start else 0
             yield block[first : None if stop is None else _line_end(block, stop - 1 - offset)]
