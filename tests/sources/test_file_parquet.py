@@ -66,13 +66,27 @@ def test_a_damaged_column_gives_what_arrow_gives_or_an_error(tmp_path, checksums
 @pytest.mark.parametrize("dictionary", [False, True])
 def test_chunks_stay_small_when_large_rows_follow_small_ones(tmp_path, monkeypatch, small_rows, nested, dictionary):
     shrink(monkeypatch.setattr, chunk=50_000)
-    monkeypatch.setattr(parquet, "_MAX_SURPRISE_BYTES", 640_000)
+    monkeypatch.setattr(parquet, "MAX_CHUNK_BYTES", 640_000)
     values = ["x"] * small_rows + ["y" * 10_000] * 1000 + ["x"] * small_rows
     table = pa.table({"id": range(len(values)), "v": [{"in": [value]} for value in values] if nested else values})
     pq.write_table(table, tmp_path / "a.parquet", use_dictionary=dictionary)
     chunks = read_chunks(FileSource(tmp_path, columns="v"))
     assert pa.Table.from_batches(chunk.arrow() for chunk in chunks).equals(table.select(["v"]))
     assert max(chunk.arrow().nbytes for chunk in chunks) < 700_000
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
+def test_chunks_are_short_where_a_dictionary_column_repeats_a_large_value(tmp_path, name):
+    indices = pa.array([0] * 20_000 + [1] * 2000, pa.int32())
+    table = pa.table({"v": pa.DictionaryArray.from_arrays(indices, ["x", "y" * 1_000_000])})
+    if name == "a.parquet":
+        pq.write_table(table, tmp_path / name)
+    else:
+        with pa.ipc.new_file(tmp_path / name, table.schema) as writer:
+            writer.write_table(table)
+    source = FileSource(tmp_path)
+    sizes = [len(chunk) for piece in source.pieces() for chunk in source.read_piece(*piece)]
+    assert sum(sizes) == 22_000 and max(sizes) < 70
 
 
 def test_the_size_of_a_piece_is_that_of_the_columns_read(tmp_path):

@@ -21,12 +21,14 @@ else:
     from backports import zstd
 
 CHUNK_BYTES = 2 << 20
+MAX_CHUNK_BYTES = 64 << 20  # What a chunk may come to when large rows follow small ones.
 PIECE_BYTES = 16 << 20
 FILES_MIXED = 16  # A shuffle mixes the pieces of this many files at a time, whose footers stay in memory.
 DECOMPRESSION_ERRORS = EOFError, lzma.LZMAError, zstd.ZstdError
 _COMPRESSION_RATIO = 4  # Usual for text.
 _REQUEST_BYTES = 8 << 20
 _MOST_WARNINGS = 10
+_TEXT_TYPES = pa.string(), pa.large_string(), pa.binary(), pa.large_binary()
 
 
 class DataFile(NamedTuple):
@@ -151,3 +153,16 @@ def apply_schema(path: str, batch: pa.RecordBatch, schema: pa.Schema | None) -> 
                     f"{path}: column {column.name!r} is not {column.type} ({error}). Change schema=."
                 ) from error
     return batch
+
+
+def longest_entry(array: pa.Array) -> int:
+    """The size of the longest text in the array's dictionaries, which any number of rows may repeat."""
+    if isinstance(array, pa.ExtensionArray):
+        return longest_entry(array.storage)
+    if isinstance(array, pa.StructArray):
+        return max((longest_entry(array.field(i)) for i in range(array.type.num_fields)), default=0)
+    if isinstance(array, pa.DictionaryArray) and array.dictionary.type in _TEXT_TYPES:
+        import pyarrow.compute as pc
+
+        return int(pc.max(pc.binary_length(array.dictionary)).as_py() or 0)
+    return longest_entry(array.values) if hasattr(array, "values") else 0

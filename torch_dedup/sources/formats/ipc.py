@@ -6,10 +6,12 @@ import pyarrow as pa
 
 from torch_dedup.sources.formats.base import (
     CHUNK_BYTES,
+    MAX_CHUNK_BYTES,
     PIECE_BYTES,
     DataFile,
     ReadOptions,
     apply_schema,
+    longest_entry,
     open_bytes,
     select_columns,
 )
@@ -37,7 +39,9 @@ def read(file: DataFile, piece: int, options: ReadOptions) -> Iterator[FileChunk
     with pa.memory_map(file.path) if mapped else open_bytes(file, options) as raw:
         for batch in _batches(raw, file, piece, indexed):
             batch = batch.select(select_columns(file.path, batch.schema.names, options))
-            rows = max(1, CHUNK_BYTES * batch.num_rows // max(1, batch.get_total_buffer_size()))
+            batch.validate()
+            rows = CHUNK_BYTES * batch.num_rows // max(1, batch.get_total_buffer_size())
+            rows = max(1, min(rows, MAX_CHUNK_BYTES // max(1, sum(map(longest_entry, batch.columns)))))
             for start in range(0, batch.num_rows, rows):
                 chunk = batch.slice(start, rows)
                 # Nothing has checked the offsets yet, and the kernels that hash will trust them.

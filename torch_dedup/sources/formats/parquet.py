@@ -10,9 +10,11 @@ import pyarrow.parquet as pq
 from torch_dedup.sources.formats.base import (
     CHUNK_BYTES,
     FILES_MIXED,
+    MAX_CHUNK_BYTES,
     DataFile,
     ReadOptions,
     apply_schema,
+    longest_entry,
     open_bytes,
     select_columns,
 )
@@ -20,7 +22,6 @@ from torch_dedup.sources.formats.file_chunk import FileChunk
 
 _SAMPLE_ROWS = 16
 _MAX_CHUNK_ROWS = 1 << 16
-_MAX_SURPRISE_BYTES = 64 << 20  # What one step may decode when large rows follow small ones.
 _CAREFUL_ROWS = 64  # A step where the next rows may be of any size.
 _FEW_ROWS = 1 << 14  # Up to here, careful steps cost less than a look at the dictionaries.
 _VALUE_BYTES = {"BOOLEAN": 1, "DOUBLE": 8, "INT64": 8, "INT96": 8}  # Others have 4, or an offset of 4.
@@ -108,7 +109,7 @@ def _decode(
     if not _footer(raw, file).encrypted:
         leaves = _leaves(opened, group, names)
         expected = _decoded_bytes(leaves)
-        most_rows = _MAX_SURPRISE_BYTES // max(1, _largest_repeat(raw, file, group, leaves, total))
+        most_rows = MAX_CHUNK_BYTES // max(1, _largest_repeat(raw, file, group, leaves, total))
     rows = min(_SAMPLE_ROWS, CHUNK_BYTES * total // max(1, expected))
     done = decoded = 0
     for batch in opened.iter_batches(max(1, rows), [group], names, use_threads=False):
@@ -117,7 +118,7 @@ def _decode(
         done, decoded = done + len(batch), decoded + size
         unexplained = expected - decoded - 1.25 * (total - done) * decoded / max(1, done)
         rows = min(CHUNK_BYTES * len(batch) // max(1, size), len(batch) * 256, most_rows, _MAX_CHUNK_ROWS)
-        opened.reader.set_batch_size(max(1, min(rows, _CAREFUL_ROWS) if unexplained > _MAX_SURPRISE_BYTES else rows))
+        opened.reader.set_batch_size(max(1, min(rows, _CAREFUL_ROWS) if unexplained > MAX_CHUNK_BYTES else rows))
     if done != total:
         raise pa.ArrowInvalid(f"row group {group} holds {done} rows, and the footer says {total}")
 
@@ -141,23 +142,11 @@ def _largest_repeat(
     """The most bytes that a row can take from a dictionary, which the footer's sizes count only once."""
     coded = [leaf for leaf in leaves if leaf.physical_type == "BYTE_ARRAY" and "DICTIONARY" in str(leaf.encodings)]
     bound = max((int(leaf.total_uncompressed_size) for leaf in coded), default=0)
-    if rows <= _FEW_ROWS or bound * _MAX_CHUNK_ROWS <= _MAX_SURPRISE_BYTES:
-        return min(bound, _MAX_SURPRISE_BYTES // _CAREFUL_ROWS)
+    if rows <= _FEW_ROWS or bound * _MAX_CHUNK_ROWS <= MAX_CHUNK_BYTES:
+        return min(bound, MAX_CHUNK_BYTES // _CAREFUL_ROWS)
     paths = [leaf.path_in_schema for leaf in coded]
     first_row = _open(raw, file, paths).iter_batches(1, [group], paths, use_threads=False)
-    return max((_longest_entry(column) for column in next(first_row, pa.table({})).columns), default=0)
-
-
-def _longest_entry(array: pa.Array) -> int:
-    if isinstance(array, pa.ExtensionArray):
-        return _longest_entry(array.storage)
-    if isinstance(array, pa.StructArray):
-        return max(map(_longest_entry, array.flatten()))
-    if isinstance(array, pa.DictionaryArray):
-        import pyarrow.compute as pc
-
-        return int(pc.max(pc.binary_length(array.dictionary)).as_py() or 0)
-    return _longest_entry(array.values) if hasattr(array, "values") else 0
+    return max((longest_entry(column) for column in next(first_row, pa.table({})).columns), default=0)
 
 
 def _joined(batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
