@@ -8,7 +8,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.inputs import race, texts
 from benchmarks.report import Row, main
-from torch_dedup import DedupDataLoader, DedupIterableDataset, FileSource
-from torch_dedup.sources.base import Part, Shard
+from torch_dedup import DedupDataLoader, DedupIterableDataset
 
 FILES, BATCH = 20, 8192
 
@@ -35,13 +33,6 @@ print(time.perf_counter() - started)
 """
 
 
-class Replayed(FileSource):
-    """Its parts have no names, so a resume cannot skip them."""
-
-    def parts(self, shard: Shard) -> list[Part]:
-        return [Part(part.read) for part in super().parts(shard)]
-
-
 def resuming(scale: float, size: int, folder: Path) -> Iterator[Row]:
     rows = int(20e6 * scale)
     (folder / "data").mkdir()
@@ -49,8 +40,9 @@ def resuming(scale: float, size: int, folder: Path) -> Iterator[Row]:
         table = pa.table({"text": texts(rows // FILES, size, 0.2, seed=index)})
         pq.write_table(table, folder / f"data/{index:02}.parquet", row_group_size=100_000, compression="zstd")
 
-    def make(kind: type[FileSource] = FileSource) -> DedupDataLoader:
-        dataset = DedupIterableDataset(kind(folder / "data"), key="text", output="arrow")
+    def make(replays: bool = False) -> DedupDataLoader:
+        # With another excluded set than the checkpoint's, nothing can be skipped.
+        dataset = DedupIterableDataset(folder / "data", key="text", output="arrow", exclude=[""] if replays else None)
         return DedupDataLoader(dataset, batch_size=BATCH, wal_dir=folder / "log")
 
     loader, pauses, state = make(), {}, {}
@@ -68,15 +60,14 @@ def resuming(scale: float, size: int, folder: Path) -> Iterator[Row]:
     work = f"a checkpoint's pause, as the set grows from 2M to {loader.stats.unique / 1e6:.0f}M ({size} B rows)"
     yield Row(work, f"{first:.1f} ms, then {last:.1f} ms", "", f"{last / first:.2f}x", "no growth", last < 1.5 * first)
 
-    def resume(kind: type[FileSource], batches: int) -> Any:
-        again = make(kind)
+    def first_batch(replays: bool) -> Any:
+        again = make(replays)
         again.load_state_dict(state)
-        return list(islice(again, batches))
+        return next(iter(again))
 
-    fast, replay, later = race(*(partial(resume, *each) for each in ((FileSource, 1), (Replayed, 1), (FileSource, 20))))
+    fast, replay = race(partial(first_batch, False), partial(first_batch, True))
     work = f"first batch after a resume at 90% of {rows / 1e6:g}M Parquet rows of {size} B"
     yield Row(work, f"{fast:.3f} s", f"replay {replay:.2f} s", f"{replay / fast:.1f}x", "20x", replay / fast >= 20)
-    yield Row("the 20th batch, by which the whole set is rebuilt", f"{later:.2f} s")
 
 
 def starting(folder: Path) -> Iterator[Row]:

@@ -3,19 +3,21 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from torch_dedup.pipeline.registration import register_datapipe
+from torch_dedup.imports import when_imported
 
 if TYPE_CHECKING:
     from torch_dedup.hashing import digest, digest_batch, normalized_text
     from torch_dedup.index import TwoStageDeduplicator
     from torch_dedup.lightning import DedupCallback
-    from torch_dedup.pipeline.datapipe import DedupIterDataPipe
-    from torch_dedup.pipeline.dataset import DedupIterableDataset
-    from torch_dedup.pipeline.loader import DedupDataLoader
-    from torch_dedup.pipeline.packing import Blocks, TokenBudget
-    from torch_dedup.pipeline.stats import Stats
+    from torch_dedup.loading.datapipe import DedupIterDataPipe
+    from torch_dedup.loading.dataset import DedupIterableDataset
+    from torch_dedup.loading.loader import DedupDataLoader
+    from torch_dedup.log.steps import Steps
+    from torch_dedup.planning.stats import Stats
     from torch_dedup.sources.containing import Containing
     from torch_dedup.sources.file_source import FileSource
+    from torch_dedup.sources.mix import Mix
+    from torch_dedup.worker.packing import Blocks, TokenBudget
 
 __all__ = [
     "Blocks",
@@ -25,7 +27,9 @@ __all__ = [
     "DedupIterDataPipe",
     "DedupIterableDataset",
     "FileSource",
+    "Mix",
     "Stats",
+    "Steps",
     "TokenBudget",
     "TwoStageDeduplicator",
     "digest",
@@ -35,15 +39,17 @@ __all__ = [
 
 # Names load on first use: the command line must not pay for torch, nor a plain loop for Lightning.
 _HOMES = {
-    "Blocks": "pipeline.packing",
+    "Blocks": "worker.packing",
     "Containing": "sources.containing",
     "DedupCallback": "lightning",
-    "DedupDataLoader": "pipeline.loader",
-    "DedupIterDataPipe": "pipeline.datapipe",
-    "DedupIterableDataset": "pipeline.dataset",
+    "DedupDataLoader": "loading.loader",
+    "DedupIterDataPipe": "loading.datapipe",
+    "DedupIterableDataset": "loading.dataset",
     "FileSource": "sources.file_source",
-    "Stats": "pipeline.stats",
-    "TokenBudget": "pipeline.packing",
+    "Mix": "sources.mix",
+    "Stats": "planning.stats",
+    "Steps": "log.steps",
+    "TokenBudget": "worker.packing",
     "TwoStageDeduplicator": "index",
     "digest": "hashing",
     "digest_batch": "hashing",
@@ -62,4 +68,5 @@ def __dir__() -> list[str]:
     return __all__
 
 
-register_datapipe()
+# This adds `pipe.dedup(...)` to torch's DataPipes.
+when_imported("torch.utils.data", lambda: import_module("torch_dedup.loading.datapipe"))

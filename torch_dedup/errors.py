@@ -23,3 +23,11 @@ class LogError(DedupError, RuntimeError):
 
 class PeerError(DedupError, RuntimeError):
     """Another rank or worker failed, or did not arrive."""
+
+
+def stray_stop_iteration(where: str) -> SourceError:
+    """For user code that raised StopIteration, which a loop around it would take for the end of the data."""
+    return SourceError(
+        f"{where} raised StopIteration, which would end the data early. Usually a next() in it found nothing: "
+        "give that a default, or leave such records out with filter=."
+    )

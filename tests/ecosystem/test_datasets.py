@@ -52,9 +52,7 @@ def given(source, **options):
 
 
 def digests(source, key=None):
-    (part,) = as_source(source).parts(Shard())
-    chunker = Chunker(part.read(), lambda chunk: chunk.digests(key))
-    return [int(each) for chunk in iter(lambda: chunker.read(50), None) for each in chunk.digests(key)]
+    return [int(each) for chunk in as_source(source).chunks(Shard()) for each in chunk.digests(key)]
 
 
 def with_matrix():
@@ -142,7 +140,7 @@ def test_workers_never_write_to_the_epoch_that_they_share():
 
 def test_a_stream_whose_lanes_would_split_different_orders_is_refused():
     def read(source, **shard):
-        return as_source(source).parts(Shard(**shard))[0].read()
+        return as_source(source).read(Shard(**shard))
 
     mixed = interleave_datasets([stream(), stream()], [0.5, 0.5])
     for unseeded, ranks in ((stream().shuffle(), 2), (stream().shuffle().map(dict), 4), (mixed, 4)):
@@ -168,10 +166,9 @@ def test_a_stream_continues_exactly_from_every_state_it_gives(name, monkeypatch)
     rng, stream, rows, state = random.Random(name), STREAMS[name](), [], None
     while True:
         source = as_source(stream)
-        (part,) = source.parts(Shard(pass_index=1))
         if state is not None:
             source.load_state_dict(torch.load(io.BytesIO(state.getvalue()), weights_only=True))
-        chunker = Chunker(part.read(), lambda chunk: chunk.digests(None))
+        chunker = Chunker(source.read(Shard(pass_index=1)))
         chunks = list(islice(iter(lambda: chunker.read(5), None), rng.randint(1, 3)))  # noqa: B023
         if not chunks:
             break

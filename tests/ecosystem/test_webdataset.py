@@ -66,7 +66,7 @@ def test_all_shards_are_excluded_whatever_the_rank(folder, monkeypatch, splitter
 
 def test_detshuffle_depends_on_the_pass_alone(folder):
     source = as_source(shards(folder).compose(wds.detshuffle(50)))
-    orders = [[sample["__key__"] for sample in source.parts(Shard(pass_index=n))[0].read()] for n in (0, 1, 1)]
+    orders = [[sample["__key__"] for sample in source.read(Shard(pass_index=n))] for n in (0, 1, 1)]
     assert orders[0] != orders[1] == orders[2]
 
 

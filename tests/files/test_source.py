@@ -13,7 +13,7 @@ from torch_dedup.sources.base import Shard
 
 
 def paths(source, **shard):
-    return [record["path"] for part in source.parts(Shard(**shard)) for record in part.read()]
+    return [record["path"] for record in source.read(Shard(**shard))]
 
 
 def test_each_content_comes_once_and_no_duplicate_is_fetched(place, wire):

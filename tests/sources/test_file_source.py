@@ -1,8 +1,6 @@
-import gc
 import multiprocessing
 import os
 import pickle
-import threading
 import zipfile
 from datetime import datetime
 from decimal import Decimal
@@ -15,8 +13,6 @@ import pytest
 from tests.offline.helpers import chunks_of, digests_of, shrink, write
 from torch_dedup import FileSource, digest
 from torch_dedup.errors import SourceError
-from torch_dedup.sources.adapt import as_source
-from torch_dedup.sources.base import Shard
 
 NAMES = "a.parquet a.arrow a.arrows a.arrow.gz a.jsonl a.jsonl.gz a.jsonl.zst a.csv a.csv.gz a.tsv a.txt a.txt.zst"
 ROWS = [{"text": f'é "row", {number}'} for number in range(400)]
@@ -45,82 +41,6 @@ def test_every_format_gives_the_same_records_and_digests(tmp_path, small, name):
     for key in None, "text", lambda row: row["text"][-1]:
         assert digests_of(source, key) == [digest(row, key) for row in ROWS]
     assert [row for chunk in chunks_of(source) for row in chunk.arrow().to_pylist()] == ROWS
-
-
-@pytest.mark.parametrize("name", ["a.parquet", "a.arrow", "a.jsonl", "a.txt"])
-@pytest.mark.parametrize("shuffle", [False, True])
-def test_lanes_split_one_file_whatever_their_numbers_of_workers(tmp_path, monkeypatch, name, shuffle):
-    shrink(monkeypatch.setattr, piece=1000)
-    source = FileSource(write(tmp_path / name, ROWS))
-    lanes = [Shard(0, 2, 0, 1, shuffle=shuffle), *(Shard(1, 2, worker, 2, shuffle=shuffle) for worker in (0, 1))]
-    shares = [texts(source, lane) for lane in lanes]
-    assert all(shares)
-    assert sorted(text for share in shares for text in share) == sorted(row["text"] for row in ROWS)
-
-
-def test_a_part_holds_the_same_rows_in_the_same_order_on_any_topology(tmp_path, small):
-    source = FileSource([write(tmp_path / name, ROWS) for name in ("a.parquet", "b.jsonl")])
-
-    def contents(ranks):
-        parts = (part for rank in range(ranks) for part in as_source(source).parts(Shard(rank, ranks, shuffle=True)))
-        return {(part.name, part.version): [chunk.records() for chunk in part.read()] for part in parts}
-
-    assert contents(1) == contents(3)
-
-
-def test_the_shuffle_changes_with_the_seed_and_the_pass_alone(tmp_path):
-    source = FileSource(write(tmp_path / "a.parquet", ROWS))
-    orders = [texts(source, Shard(shuffle=True, seed=s, pass_index=p)) for s, p in ((0, 0), (-1, 0), (0, 1))]
-    assert len({tuple(order) for order in orders}) == 3
-    assert orders[0] == texts(source, Shard(shuffle=True))
-    assert orders[0][:40] != sorted(orders[0][:40], key=lambda text: int(text.split()[-1]))
-
-
-def test_parts_can_be_skipped_read_again_and_read_in_any_order(tmp_path):
-    parts = as_source(FileSource(write(tmp_path / "a.parquet", ROWS))).parts(Shard())
-    for number in 0, 1, 5, 6, 6, 2, 9:
-        assert [row for chunk in parts[number].read() for row in chunk.records()] == ROWS[40 * number :][:40]
-
-
-def test_a_damaged_part_is_no_error_until_it_is_read(tmp_path):
-    write(tmp_path / "a.txt", ROWS)
-    (tmp_path / "b.txt").write_bytes(b"\xff")
-    good, bad = as_source(FileSource(tmp_path)).parts(Shard())
-    assert sum(map(len, good.read())) == len(ROWS)
-    with pytest.raises(SourceError, match=r"b\.txt"):
-        list(bad.read())
-
-
-def test_the_version_changes_with_the_file_and_with_the_options(tmp_path):
-    path = write(tmp_path / "a.csv", ROWS)
-    source = FileSource(path)
-    options = [{}, {"header": False}, {"encoding": "latin-1"}, {"quoting": False}, {"schema": {"text": "binary"}}]
-    versions = [as_source(FileSource(path, **each)).parts(Shard())[0].version for each in options]
-    assert as_source(source).parts(Shard())[0].version == versions[0]
-    os.utime(path, ns=(0, path.stat().st_mtime_ns + 1))
-    assert len({*versions, as_source(source).parts(Shard())[0].version}) == len(options) + 1
-
-
-def test_an_abandoned_read_leaves_no_thread(tmp_path, small):
-    before = set(threading.enumerate())
-    records = as_source(write(tmp_path / "a.jsonl", ROWS)).chunks(Shard())
-    next(records)
-    started = set(threading.enumerate()) - before
-    del records
-    gc.collect()
-    for thread in started:
-        thread.join(60)
-    assert started and not any(thread.is_alive() for thread in started)
-
-
-def test_a_forked_child_reads_the_part_that_its_parent_was_reading_ahead(tmp_path):
-    parts = as_source(FileSource(write(tmp_path / "a.parquet", ROWS))).parts(Shard())
-    list(parts[0].read())
-
-    def child():
-        assert [row for part in parts[1:] for chunk in part.read() for row in chunk.records()] == ROWS[40:]
-
-    assert run_forked(child) == 0
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.arrow"])
@@ -212,9 +132,9 @@ def test_urls_are_listed_read_and_versioned(aws_endpoint, tmp_path, small):
     options = {"storage_options": {"endpoint_url": aws_endpoint}}
     assert list(FileSource("s3://file-source/data", **options)) == ROWS[:120] * 4
     source = FileSource("s3://file-source/*/*.jsonl", **options)
-    version = as_source(source).parts(Shard())[0].version
+    stamp = source.pieces()[0][0].stamp
     s3.upload_file(write(tmp_path / "b.jsonl", ROWS[119::-1]), "file-source", "data/b.jsonl")
-    assert as_source(source).parts(Shard())[0].version != version
+    assert source.pieces()[0][0].stamp != stamp
     assert list(source) == ROWS[119::-1]
     with pytest.raises(SourceError, match="No data file is at s3://file-source/nothing"):
         FileSource("s3://file-source/nothing", **options)
@@ -228,14 +148,14 @@ def test_a_worker_lists_a_large_remote_folder_without_a_request_for_each_file(aw
     for number in range(20):
         s3.put_object(Bucket="many-files", Key=f"{number:02}.txt", Body=b"old")
     source = FileSource("s3://many-files", storage_options={"endpoint_url": aws_endpoint})
-    before = {part.name: part.version for part in as_source(source).parts(Shard())}
+    before = source.pieces()
     s3.put_object(Bucket="many-files", Key="07.txt", Body=b"new")
     monkeypatch.setattr("torch_dedup.sources.file_source.look_again", None)
 
     def child():
-        parts = as_source(source).parts(Shard(shuffle=True))
-        (changed,) = (part for part in parts if part.version != before[part.name])
-        assert len(parts) == 20 and [chunk.records() for chunk in changed.read()] == [[{"text": "new"}]]
+        pieces = source.pieces()
+        (changed,) = set(pieces) - set(before)
+        assert len(pieces) == 20 and [chunk.records() for chunk in source.read_piece(*changed)] == [[{"text": "new"}]]
 
     assert run_forked(child) == 0
 

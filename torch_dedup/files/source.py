@@ -10,6 +10,8 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+from xxhash import xxh3_64_hexdigest
+
 from torch_dedup.errors import SourceError
 from torch_dedup.files.catalogs import open_catalog
 from torch_dedup.files.entry import Changed, Entry, FileError, decode
@@ -20,7 +22,7 @@ from torch_dedup.files.scanning import skip_links, survey
 from torch_dedup.files.signatures import signatures_of
 from torch_dedup.files.stores import Stores
 from torch_dedup.files.threads import map_ahead
-from torch_dedup.sources.base import Part, Shard, Source
+from torch_dedup.sources.base import Shard, Source
 
 _AHEAD_FILES = 8
 _AHEAD_BYTES = 256 << 20
@@ -72,11 +74,14 @@ class DistinctFiles(Source):
     def __iter__(self) -> Iterator[dict[str, Any]]:
         return self._read(range(len(self)))
 
-    def parts(self, shard: Shard) -> Iterable[Part]:
+    def fingerprint(self, shard: Shard) -> str:
+        return xxh3_64_hexdigest(self._packed)
+
+    def read(self, shard: Shard) -> Iterable[Any]:
         order = array("Q", range(len(self)))
         if shard.shuffle:
             random.Random(f"{shard.seed}/{shard.pass_index}").shuffle(order)
-        return [Part(partial(self._read, order[shard.rank :: shard.ranks][shard.worker :: shard.workers]))]
+        return self._read(order[shard.rank :: shard.ranks][shard.worker :: shard.workers])
 
     def _read(self, order: Sequence[int]) -> Iterator[dict[str, Any]]:
         # Made here, in the worker: a client's connections do not survive a fork.

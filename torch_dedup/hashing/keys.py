@@ -5,7 +5,7 @@ from itertools import islice
 from numbers import Integral
 from typing import Any, TypeAlias
 
-from torch_dedup.errors import DigestError
+from torch_dedup.errors import DigestError, stray_stop_iteration
 
 Field: TypeAlias = str | int
 Key: TypeAlias = str | int | Sequence[str | int] | Callable[[Any], Any] | None
@@ -43,6 +43,13 @@ def _field(field: object) -> Field:
     if isinstance(field, Integral) and not isinstance(field, bool):
         return int(field)
     raise DigestError(f"key= holds {field!r}, which is not a field's name or index. {_CHOICES}")
+
+
+def apply_key(key: Callable[[Any], Any], records: Iterable[Any]) -> list[Any]:
+    try:
+        return [key(record) for record in records]
+    except StopIteration as error:
+        raise stray_stop_iteration("key=") from error
 
 
 def pick(record: Any, field: Field) -> Any:

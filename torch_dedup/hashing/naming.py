@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any
 
 from torch_dedup.errors import DedupError, DigestError
+from torch_dedup.hashing.code import describe_code
 from torch_dedup.hashing.keys import Field, Key, key_fields
 from torch_dedup.hashing.normalize import NormalizedText, normalized_text
 from torch_dedup.hashing.records import digest
@@ -18,6 +19,7 @@ from torch_dedup.hashing.values import fields_of
 
 _GETTERS = (operator.itemgetter, operator.attrgetter, operator.methodcaller)
 _MAX_NESTING = 8
+_CODE = re.compile(r", code (\d+\.\d+)/([0-9a-f]+)$")
 
 
 def describe_key(key: Key) -> str:
@@ -27,6 +29,31 @@ def describe_key(key: Key) -> str:
     if callable(key):
         return f"function {_describe_callable(key, 0)}"
     return _describe_fields(key_fields(key))
+
+
+def describe_key_and_code(key: Key) -> str:
+    """`describe_key`, and for a function a hash of its code: one lambda has the name of any other."""
+    is_function = callable(key) and not isinstance(key, NormalizedText)
+    return f"{describe_key(key)}, code {describe_code(key)}" if is_function else describe_key(key)
+
+
+def same_key(one: str, other: str) -> bool:
+    """Whether two descriptions name one key, whatever they say of its code."""
+    return _CODE.sub("", one) == _CODE.sub("", other)
+
+
+def same_form(one: str, other: str) -> bool:
+    """Whether two descriptions name fields whose digests can match, whatever those fields are called."""
+    try:
+        return key_form(parse_key(one)) == key_form(parse_key(other))
+    except DigestError:
+        return False
+
+
+def other_code(one: str, other: str) -> bool:
+    """Whether two descriptions show different code. That of two versions of Python cannot be compared."""
+    first, second = _CODE.search(one), _CODE.search(other)
+    return bool(first and second and first[1] == second[1] and first[2] != second[2])
 
 
 def key_form(key: Key) -> str:

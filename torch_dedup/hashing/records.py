@@ -15,7 +15,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 
 from torch_dedup.hashing import format as fmt
 from torch_dedup.hashing.format import HEADER, frame, join_frames
-from torch_dedup.hashing.keys import Field, Key, key_fields, pick
+from torch_dedup.hashing.keys import Field, Key, apply_key, key_fields, pick
 from torch_dedup.hashing.normalize import NormalizedText
 from torch_dedup.hashing.packing import pack_in_parts
 from torch_dedup.hashing.values import as_array, encode
@@ -35,7 +35,7 @@ _interpreted_seconds = 0.0
 def digest(record: Any, key: Key = None) -> int:
     """The 64-bit digest of a record, or of the part of it that `key` selects."""
     fields = key_fields(key)
-    return _digest(key(record) if callable(key) else record, fields)
+    return _digest(apply_key(key, [record])[0] if callable(key) else record, fields)
 
 
 def digest_records(records: Sequence[Any], key: Key = None, *, seed: int = 0) -> NDArray[np.uint64]:
@@ -44,7 +44,7 @@ def digest_records(records: Sequence[Any], key: Key = None, *, seed: int = 0) ->
     fields = key_fields(key)
     rows = records if type(records) is list else list(records)
     if callable(key) and not isinstance(key, NormalizedText):
-        rows, key = list(map(key, rows)), None
+        rows, key = apply_key(key, rows), None
     if len(rows) >= _MIN_KERNEL_ROWS and _kernels_pay():
         return _normalized(rows, key, seed) if isinstance(key, NormalizedText) else _compiled(rows, fields, seed)
     started = time.thread_time()

@@ -52,6 +52,13 @@ class TwoStageSet:
             self._batches.setdefault(batch, []).append(staged)
         return verdict
 
+    def staged(self, batch: Hashable) -> Fingerprints:
+        return Fingerprints.join(self._batches.get(batch, ()))
+
+    def close(self) -> None:
+        """Free the rule's memory. Nothing more can be staged, but open batches can still be committed."""
+        del self._rule
+
     def commit(self, batch: Hashable) -> Fingerprints:
         """Make the batch permanent. Returns its records, for the caller to log."""
         return Fingerprints.join(self._batches.pop(batch, ()))

@@ -15,10 +15,10 @@ from torch_dedup.lightning.commits import NO_PASS, CommitTracker
 from torch_dedup.lightning.internals import PACKAGES, FitLoop, LoaderInterceptor, refuse_unknown_step_count
 from torch_dedup.lightning.loaders import EvaluationLoader, SessionLoader, TrainingLoader, is_dedup_loader
 from torch_dedup.lightning.signals import DeferredSignals
+from torch_dedup.loading.launcher import Launcher
+from torch_dedup.loading.session import RANK_TIMEOUT, Session
 from torch_dedup.log.checkpoints import LOG_FOLDER
-from torch_dedup.pipeline.launcher import Launcher
-from torch_dedup.pipeline.session import RANK_TIMEOUT, Session
-from torch_dedup.pipeline.stats import Stats
+from torch_dedup.planning.stats import Stats
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback as _Callback

@@ -7,7 +7,7 @@ from torch_dedup.errors import SetupError
 from torch_dedup.lightning.internals import BatchCounts, FitLoop, SavedProgress
 from torch_dedup.lightning.loaders import TrainingLoader
 from torch_dedup.lightning.steps import StepWatcher, strategy_accumulates
-from torch_dedup.pipeline.session import Session
+from torch_dedup.loading.session import Session
 
 NO_PASS = -1
 

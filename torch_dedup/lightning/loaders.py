@@ -9,10 +9,12 @@ from torch.utils.data import DataLoader
 
 from torch_dedup.errors import SetupError
 from torch_dedup.lightning.internals import is_trainers_call
-from torch_dedup.pipeline.launcher import Launcher
-from torch_dedup.pipeline.loader import DedupDataLoader, raising
-from torch_dedup.pipeline.recognize import dedup_dataset_of, refuse_hidden_wrapper
-from torch_dedup.pipeline.session import Session
+from torch_dedup.loading.callers import raising
+from torch_dedup.loading.launcher import Launcher
+from torch_dedup.loading.loader import DedupDataLoader
+from torch_dedup.loading.recognize import dedup_dataset_of
+from torch_dedup.loading.session import Session
+from torch_dedup.loading.stages import refuse_hidden_wrapper
 from torch_dedup.sources.adapt import is_instance
 
 

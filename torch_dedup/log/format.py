@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from torch_dedup.errors import LogError
+from torch_dedup.hashing.naming import same_key
 
 VERSION = 2
 DIGEST_BITS = 64
@@ -238,7 +239,7 @@ def check_contents(contents: Contents, key: str | None, label: str) -> None:
             f"torch_dedup makes {DIGEST_BITS}-bit digests of encoding {encoding_version()}. Use the release "
             "of torch_dedup that wrote it, or load only the weights and start a new log."
         )
-    if key is not None and contents.key != key:
+    if key is not None and not same_key(contents.key, key):
         raise LogError(
             f"{label} was made with the key {contents.key}, and this run has the key {key}, so no record "
             "would be recognised. Use the earlier key, or load only the weights and start a new log."

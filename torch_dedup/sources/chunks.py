@@ -61,6 +61,10 @@ class Chunk(ABC):
     @abstractmethod
     def arrow(self) -> pa.RecordBatch: ...
 
+    def locate(self, row: int) -> str | None:
+        """Where a record came from, for an error message."""
+        return None
+
     def keyed(self, key: Key) -> "Chunk":
         """The rows as `key` reads them, where that differs from how the user gets them."""
         return self

@@ -2,51 +2,78 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from torch_dedup.errors import DigestError, SetupError
+from torch_dedup.errors import DedupError, DigestError, SetupError
 from torch_dedup.hashing import Key, describe_key, key_columns, key_form
 from torch_dedup.hashing.keys import key_fields
-from torch_dedup.hashing.naming import parse_key
+from torch_dedup.hashing.naming import describe_key_and_code, other_code, parse_key, same_form, same_key
 from torch_dedup.log import is_history, open_history
-from torch_dedup.sources.adapt import as_source, is_instance, is_path
+from torch_dedup.log.steps import Steps
+from torch_dedup.sources.adapt import as_source, is_path
 from torch_dedup.sources.base import Shard
-from torch_dedup.sources.chunker import MAX_RECORDS, Chunker
+from torch_dedup.sources.chunker import MAX_RECORDS
 from torch_dedup.sources.chunks import Chunk, RecordChunk
+from torch_dedup.sources.containing import Containing
+from torch_dedup.sources.file_source import FileSource
 from torch_dedup.sources.kinds import kinds_of
+from torch_dedup.sources.samples import ReuseCheck
 from torch_dedup.tables import DigestSet
 
 _FILE_NAME = re.compile(r".+\.(parquet|arrow|jsonl|json|csv|tsv|txt|ckpt|pt)(\.gz|\.zst)?", re.IGNORECASE)
 
 
 class Exclusion:
-    """`exclude` is any source, a log folder or checkpoint, or a list of paths to such.
+    """`exclude` is any source, a log folder or checkpoint, `Steps`, or a list of such. It is compared on `key`.
 
-    `renamed` lets a log's key match fields of other names. With `only_a_share`, a source is read only if it may
-    give this rank other records than rank 0.
+    `renamed` lets a log's key match fields of other names. `record_keys` are the dataset's own, if `key` is not:
+    `Steps` are compared on those. With `only_a_share`, a source is read only if it may give this rank other records
+    than rank 0. A `Containing` is left to the workers.
     """
 
-    def __init__(self, exclude: Any, key: Key, *, renamed: bool = False, only_a_share: bool = False) -> None:
+    def __init__(
+        self,
+        exclude: Any,
+        key: Key,
+        *,
+        renamed: bool = False,
+        record_keys: Sequence[Key] = (),
+        only_a_share: bool = False,
+    ) -> None:
         self.digests = DigestSet(inherit=False)
-        self._key, self._total = describe_key(key), 0
+        self._steps = DigestSet(inherit=False) if record_keys else self.digests
+        self._key, self._total = describe_key_and_code(key), 0
         self._share = [np.empty(0, np.uint64)]
         kinds: set[str] = set()
-        items = _listed(exclude)
-        histories = [isinstance(item, str | os.PathLike) and is_history(item) for item in items]
-        for item, history in zip(items, histories, strict=True):
-            if not only_a_share:
-                for block in _logged(item, key, renamed) if history else _hashed(item, key, kinds):
+        has_log = False
+        for item in _listed(exclude):
+            is_log = isinstance(item, str | os.PathLike) and is_history(item)
+            has_log |= is_log
+            if isinstance(item, Containing) or (only_a_share and (isinstance(item, Steps) or is_path(item))):
+                continue
+            if only_a_share:
+                self._share += _hashed(item, key, kinds) if as_source(item).shards_itself else []
+            elif isinstance(item, Steps):
+                self._add(self._steps, _of_steps(item, record_keys or [key]))
+            else:
+                for block in _logged(item, key, renamed) if is_log else _hashed(item, key, kinds):
                     self.add(block)
-            elif not is_path(item) and as_source(item).shards_itself:
-                self._share += _hashed(item, key, kinds)
-        self.kinds = frozenset(() if any(histories) else kinds)
+        self.kinds = frozenset(() if has_log else kinds)
 
     def add(self, digests: NDArray[np.uint64]) -> None:
-        self._total += int(digests[self.digests.insert(digests)].sum())
+        self._add(self.digests, digests)
+
+    def _add(self, table: DigestSet, digests: NDArray[np.uint64]) -> None:
+        self._total += int(digests[table.insert(digests)].sum())
+
+    def matches(self, digests: NDArray[np.uint64], exclusion_digests: NDArray[np.uint64] | None) -> NDArray[np.bool_]:
+        """`exclusion_digests` are the records' digests by `exclude_key=`, if that was given."""
+        found = self.digests.contains(digests if exclusion_digests is None else exclusion_digests)
+        return found if self._steps is self.digests else found | self._steps.contains(digests)
 
     def share(self) -> NDArray[np.uint64]:
         return np.concatenate(self._share)
@@ -57,11 +84,16 @@ class Exclusion:
         return f"{self._key} {len(self.digests)} {self._total % 2**64:x}"
 
 
+def benchmarks_in(exclude: Any) -> list[Containing]:
+    return [item for item in _listed(exclude) if isinstance(item, Containing)]
+
+
 def _listed(exclude: Any) -> list[Any]:
-    if is_instance(exclude, "torch_dedup.pipeline.dataset", "DedupIterableDataset"):
-        return [exclude.source]
+    """A list is taken for records, unless it holds something that is no record."""
     if not isinstance(exclude, list | tuple) or not exclude:
         return [exclude]
+    if {Containing, Steps, FileSource} & set(map(type, exclude)):
+        return list(exclude)
     if all(isinstance(item, str) and (_FILE_NAME.fullmatch(item) or _is_folder(item)) for item in exclude):
         raise SetupError(
             f"exclude= lists texts that look like files, such as {exclude[0]!r}. To exclude what the files hold, "
@@ -76,13 +108,29 @@ def _is_folder(text: str) -> bool:
 
 def _logged(path: Any, key: Key, renamed: bool) -> Iterator[NDArray[np.uint64]]:
     for log in open_history(path):
-        if log.key != describe_key(key) and not (renamed and _same_form(log.key, key)):
+        if not same_key(log.key, describe_key(key)) and not (renamed and _same_form(log.key, key)):
             raise SetupError(
                 f"{path} was deduplicated on {log.key}, and cannot be compared on {describe_key(key)}: nothing "
                 "would match. Name this dataset's fields that hold the same values in exclude_key=."
             )
+        if other_code(log.key, describe_key_and_code(key)):
+            raise SetupError(
+                f"{path} was deduplicated with a key function that has the name of this one, but other code, so "
+                "its digests may match nothing. Pass that run's function as exclude_key=."
+            )
         for block in log.read_own():
             yield block.digests
+
+
+def _of_steps(steps: Steps, keys: Sequence[Key]) -> NDArray[np.uint64]:
+    by_key, ours = steps.digests(), list(map(describe_key, keys))
+    matching = [digests for its, digests in by_key.items() if any(same_key(its, k) or same_form(its, k) for k in ours)]
+    if not matching:
+        raise SetupError(
+            f"The steps of {steps.run} were logged under the key {' or '.join(by_key)}, and this dataset has "
+            f"{' or '.join(ours)}, so nothing would match. Use that run's key."
+        )
+    return np.concatenate(matching)
 
 
 def _same_form(description: str, key: Key) -> bool:
@@ -95,21 +143,18 @@ def _same_form(description: str, key: Key) -> bool:
 
 
 def _hashed(source: Any, key: Key, kinds: set[str]) -> Iterator[NDArray[np.uint64]]:
-    for part in as_source(source).parts(Shard(whole=True)):
-        chunker = Chunker(part.read(), lambda chunk: _with_field(chunk, key).digests(key))
-        sampled = 0
+    sampled, reuse = 0, ReuseCheck(key)
+    for chunk in as_source(source).chunks(Shard(whole=True)):
         try:
-            while (chunk := chunker.read(MAX_RECORDS)) is not None:
-                chunk = _with_field(chunk, key)
-                yield chunk.digests(key)
-                if sampled < MAX_RECORDS:
-                    kinds.update(*kinds_of(chunk, key))
-                    sampled += len(chunk)
-        except DigestError as error:
-            raise DigestError(
-                f"In {part.file or 'exclude='}: {error} Excluded records need the fields of exclude_key=, or "
-                "else of key=."
-            ) from error
+            chunk = _with_field(chunk, key)
+            reuse.check(chunk)
+            yield chunk.digests(key)
+        except DedupError as error:
+            error.add_note("In exclude=. Its records need the fields of exclude_key=, or else of key=.")
+            raise
+        if sampled < MAX_RECORDS:
+            kinds.update(*kinds_of(chunk, key))
+            sampled += len(chunk)
 
 
 def _one_field(key: Key) -> str | int | None:

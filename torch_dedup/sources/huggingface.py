@@ -2,45 +2,42 @@
 
 from collections.abc import Iterable, Iterator
 from copy import copy
-from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from time import perf_counter
 from typing import Any
 
 import fsspec.asyn
-import numpy as np
 import pyarrow as pa
 from datasets import iterable_dataset as streaming
 from datasets.formatting import TensorFormatter, get_formatter
 from torch.utils.data import get_worker_info
 
 from torch_dedup.errors import SetupError
-from torch_dedup.sources.base import Part, Shard, Source
+from torch_dedup.sources.base import Shard, Source
 from torch_dedup.sources.chunker import MAX_BYTES, MAX_SECONDS, Chunker, bulk_chunks
 from torch_dedup.sources.chunks import Chunk
 from torch_dedup.sources.huggingface_rows import ExampleChunk, StoredChunk, View, without_decoding
-from torch_dedup.sources.indexed import TableSource
+from torch_dedup.sources.indexed import SizedSource, TableSource
 
 _SHUFFLE = streaming.BufferShuffledExamplesIterable
 _GROUP_ROWS = 1024
 _MEDIA_ROWS = 128  # A row of a few bytes may name a large file, which hashing must read.
 
 
-class DatasetSource(Source):
+class DatasetSource(SizedSource):
     def __init__(self, dataset: Any) -> None:
         self._dataset = dataset
 
-    def parts(self, shard: Shard) -> list[Part]:
-        return [Part(partial(self._read, shard))]
+    def __len__(self) -> int:
+        return len(self._dataset)
 
-    def _read(self, shard: Shard) -> Iterator[Chunk]:
+    def read(self, shard: Shard) -> Iterator[Chunk]:
         dataset = self._dataset
         formatter = get_formatter(dataset._format_type, features=dataset.features, **(dataset._format_kwargs or {}))
         view = View(dataset.features, formatter, dataset._format_columns, dataset._output_all_columns)
         rows = None if dataset._indices is None else dataset._indices.column(0).to_numpy()
-        (part,) = TableSource(dataset.data.table, rows).parts(shard)
-        return _stored_chunks(part.read(), view)
+        return _stored_chunks(TableSource(dataset.data.table, rows).read(shard), view)
 
 
 class IterableDatasetSource(Source):
@@ -48,8 +45,8 @@ class IterableDatasetSource(Source):
 
     shards_itself = True
 
-    def __init__(self, stream: Any, made_by_lane: bool) -> None:
-        self._stream, self._made_by_lane = stream, made_by_lane
+    def __init__(self, stream: Any, made_in_worker: bool) -> None:
+        self._stream, self._made_in_worker = stream, made_in_worker
         self._stages: Any = None
         self._loaded: dict[str, Any] | None = None
         self._within: dict[str, Any] | None = None  # The position, while the stages are ahead of it.
@@ -60,10 +57,7 @@ class IterableDatasetSource(Source):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._loaded = state
 
-    def parts(self, shard: Shard) -> list[Part]:
-        return [Part(partial(self._read, shard))]
-
-    def _read(self, shard: Shard) -> Iterable[Any]:
+    def read(self, shard: Shard) -> Iterable[Any]:
         stream = copy(self._stream)
         stream.__dict__ = dict(stream.__dict__)  # Its `copy` shares them.
         stream._ex_iterable = _own_copy(stream._ex_iterable)
@@ -75,7 +69,7 @@ class IterableDatasetSource(Source):
         return self._from_arrow(stream) if _gives_arrow(stream) else self._from_examples(stream)
 
     def _check_split(self, stream: Any, shard: Shard) -> None:
-        """Lanes take their shares by position, so they lose records unless they all see one order."""
+        """Workers take their shares by position, so they lose records unless they all see one order."""
         node, shards = stream._distributed, stream._ex_iterable.num_shards
         by_rank = node is not None and node.world_size > 1 and shard.ranks > 1
         by_row = by_rank and (node.strategy == "examples" or (node.strategy == "auto" and shards % node.world_size))
@@ -84,7 +78,7 @@ class IterableDatasetSource(Source):
                 f"split_dataset_by_node splits this stream of {shards} shards row by row, which loses records when "
                 "ranks differ in num_workers. Give all ranks the same number, or split with strategy='shards'."
             )
-        by_shard = by_rank or (self._made_by_lane and shard.workers > 1 and shards > 1)
+        by_shard = by_rank or (self._made_in_worker and shard.workers > 1 and shards > 1)
         for stage in _all_stages(stream._ex_iterable):
             if (by_row or (by_shard and isinstance(stage, _SHUFFLE))) and _is_unseeded(stage):
                 raise SetupError(
@@ -201,6 +195,6 @@ def _stored_chunks(tables: Iterable[pa.Table], view: View) -> Iterator[StoredChu
 
 
 def _example_chunks(examples: Iterator[Any], view: View) -> Iterator[Chunk]:
-    chunker = Chunker(examples, lambda _: np.zeros(1, np.uint64))  # Examples are copies, so none can change.
-    while (chunk := chunker.read(_MEDIA_ROWS)) is not None:
+    chunker = Chunker(examples)
+    while isinstance(chunk := chunker.read(_MEDIA_ROWS), Chunk):
         yield ExampleChunk(chunk.records(), view)

@@ -7,7 +7,7 @@ from torch_dedup.hashing import Key
 from torch_dedup.hashing.fingerprints import Fingerprints
 from torch_dedup.hashing.frames import Frames, hash_values
 from torch_dedup.hashing.key_values import Fields, encode_records, encode_rows
-from torch_dedup.hashing.keys import key_fields, pick
+from torch_dedup.hashing.keys import apply_key, key_fields, pick
 from torch_dedup.hashing.normalize import NormalizedText
 from torch_dedup.hashing.sketches import sketch_keys
 from torch_dedup.sources.chunks import ArrowChunk, Chunk, sample_columns, samples_only
@@ -37,7 +37,7 @@ def key_values(chunk: Chunk, key: Key) -> Sequence[Any]:
     """The same keys as Python values. Several fields are a list."""
     records = _records(chunk, key)
     if callable(key) and _is_function(key):
-        return [key(record) for record in records]  # `map` would take a StopIteration for the end.
+        return apply_key(key, records)
     fields = _fields(key)
     if fields is None:
         return records

@@ -11,7 +11,7 @@ def is_instance(value: Any, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name, ()))
 
 
-def library_source(source: Any, made_by_lane: bool = False) -> Source | None:
+def library_source(source: Any, made_in_worker: bool = False) -> Source | None:
     if _is_read_like(source, "datasets", "Dataset"):
         from torch_dedup.sources.huggingface import DatasetSource
 
@@ -19,7 +19,7 @@ def library_source(source: Any, made_by_lane: bool = False) -> Source | None:
     if _is_read_like(source, "datasets", "IterableDataset"):
         from torch_dedup.sources.huggingface import IterableDatasetSource
 
-        return IterableDatasetSource(source, made_by_lane)
+        return IterableDatasetSource(source, made_in_worker)
     if any(_is_read_like(source, "webdataset", name) for name in ("DataPipeline", "RandomMix", "RoundRobin")):
         from torch_dedup.sources.webdataset import WebSource
 

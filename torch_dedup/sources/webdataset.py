@@ -1,15 +1,13 @@
 """A webdataset pipeline, with the stages that guess at the job told what it is."""
 
 from copy import copy
-from functools import partial
 from itertools import islice
 from typing import Any
 
 import webdataset as wds
 from webdataset.compat import check_empty
 
-from torch_dedup.sources.base import Part, Shard, Source
-from torch_dedup.sources.streams import set_epoch
+from torch_dedup.sources.base import Shard, Source, set_epoch
 
 
 class WebSource(Source):
@@ -18,20 +16,20 @@ class WebSource(Source):
     def __init__(self, pipeline: Any) -> None:
         self._pipeline = pipeline
 
-    def parts(self, shard: Shard) -> list[Part]:
+    def read(self, shard: Shard) -> Any:
         set_epoch(self._pipeline, shard)
-        return [Part(partial(_placed, self._pipeline, shard))]
+        return _placed(self._pipeline, shard)
 
 
 def _placed(stage: Any, shard: Shard) -> Any:
-    """The stage as this lane needs it. The user's own is left as it is."""
+    """The stage as this worker needs it. The user's own is left as it is."""
     if stage is wds.split_by_node:
         # By itself it finds no ranks in a spawned worker, and too many where ranks share a replica.
         return lambda urls: islice(urls, shard.rank, None, shard.ranks)
     if stage is wds.single_node_only and shard.ranks == 1:
         return iter
     if stage is check_empty and (shard.rank or shard.worker):
-        return iter  # With few shards only the first lane is sure to get one, and the others may run dry.
+        return iter  # With few shards only the first worker is sure to get one, and the others may run dry.
     if isinstance(stage, wds.detshuffle):
         # Its own count of epochs restarts in every new worker, and after a resume.
         stage = copy(stage)

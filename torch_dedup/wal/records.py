@@ -45,14 +45,14 @@ def read_chunks(records: Any) -> Iterator[tuple[str | None, int, "Chunk"]]:
 def matching_key(description: str, given: "Key") -> "Key":
     """A key that makes the digests that the described one made."""
     from torch_dedup.hashing import describe_key, key_form
-    from torch_dedup.hashing.naming import normalized_like, parse_key
+    from torch_dedup.hashing.naming import describe_key_and_code, normalized_like, other_code, parse_key, same_key
 
     try:
         logged = parse_key(description)
     except DigestError:
         if given is None:
             raise
-        if describe_key(given) == description:
+        if same_key(describe_key(given), description) and not other_code(describe_key_and_code(given), description):
             return given
     else:
         if given is None:

@@ -1,0 +1,1 @@
+"""What runs in each training process: the dataset, the loader, and the session behind it."""

@@ -1,0 +1,1 @@
+"""Which record goes into which batch of which rank. Pure logic: no torch, no threads, no I/O."""

@@ -1,0 +1,1 @@
+"""How messages travel: over Unix sockets between a rank and its workers, and over gloo between ranks."""
