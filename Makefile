@@ -2,10 +2,25 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: test lint demo bench soak
+OLDEST := $(CURDIR)/.venv/oldest
+OLDEST_TESTS := \
+	tests/ecosystem/test_webdataset.py \
+	tests/hashing/test_batches.py \
+	tests/hashing/test_start_up.py \
+	tests/sources/test_file_parquet.py \
+	tests/sources/test_file_source.py \
+	tests/trainer/test_versions.py \
+	tests/wal/test_object_store.py
+
+.PHONY: test test-oldest lint demo bench soak
 
 test: .venv/.test
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# Plugins are named, since a newer package in .venv may announce one that its older release lacks.
+test-oldest: .venv/.oldest
+	PYTHONPATH=$(OLDEST) NUMBA_CACHE_DIR=$(OLDEST)/.numba \
+		$(BIN)/pytest -q --disable-plugin-autoload -p xdist -p timeout -n 2 --dist worksteal $(OLDEST_TESTS)
 
 lint: .venv/.test
 	$(BIN)/ruff check
@@ -24,6 +39,11 @@ soak: .venv/.test
 .venv/.core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) .
+	touch $@
+
+.venv/.oldest: .venv/.test .ci/oldest-versions.txt
+	rm -rf $(OLDEST)
+	$(BIN)/pip install --quiet --no-deps --target $(OLDEST) --requirement .ci/oldest-versions.txt
 	touch $@
 
 .venv/.test .venv/.bench: .venv/.%: .venv/.core

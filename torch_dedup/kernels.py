@@ -6,14 +6,17 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast, overload
 
-from numba import njit
+import numba
 from numba.core.caching import FunctionCache
 from numba.core.compiler_lock import global_compiler_lock
 from xxhash import xxh3_64_intdigest
 
 from torch_dedup.forking import inner_locks
+from torch_dedup.required import require_names, require_version
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+require_version(numba, "0.61", "1")
 
 # A worker that was forked while another thread compiled would wait for the compiler for ever.
 inner_locks.add(global_compiler_lock)
@@ -31,6 +34,7 @@ def _stamp(folder: Path) -> int:
 class _OptionalCache(FunctionCache):  # type: ignore[misc]
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
+        require_names(numba, self, ["_cache_file._source_stamp", "_load_overload"])
         # Numba watches only the kernel's own file, but its callees, constants and options lie in others.
         folder = Path(function.__code__.co_filename).parent
         self._cache_file._source_stamp = self._cache_file._source_stamp, _stamp(folder)
@@ -56,7 +60,7 @@ def kernel(function: Any = None, /, *, cache: bool = True, nogil: bool = True, *
     """
 
     def compile_lazily(function: F) -> F:
-        dispatcher = njit(nogil=nogil, _nrt=False, no_cfunc_wrapper=True, **options)(function)
+        dispatcher = numba.njit(nogil=nogil, _nrt=False, no_cfunc_wrapper=True, **options)(function)
         if cache and dispatcher is not function:  # They are the same under NUMBA_DISABLE_JIT.
             with suppress(RuntimeError):  # No folder is writable: compile in each process.
                 dispatcher._cache = _OptionalCache(function)

@@ -14,7 +14,7 @@ def require_version(library: ModuleType, oldest: str, too_new: str) -> None:
     if not Version(oldest) <= Version(Version(library.__version__).base_version) < Version(too_new):
         name = library.__name__.partition(".")[0]
         raise SetupError(
-            f"torch_dedup cannot resume exactly under {name} {library.__version__}. Install a version that it "
+            f"torch_dedup cannot be exact under {name} {library.__version__}. Install a version that it "
             f"supports: pip install '{name}>={oldest},<{too_new}'"
         )
 
@@ -31,6 +31,6 @@ def require_names(library: ModuleType, owner: object, names: Iterable[str]) -> N
 def missing_name(library: ModuleType, name: str) -> SetupError:
     package = library.__name__.partition(".")[0]
     return SetupError(
-        f"{package} {library.__version__} has no `{name}`, without which torch_dedup cannot tell which batches "
-        f"were trained on. Upgrade torch_dedup, or go back to an earlier release of {package}."
+        f"{package} {library.__version__} has no `{name}`, without which torch_dedup cannot be exact. "
+        f"Upgrade torch_dedup, or go back to an earlier release of {package}."
     )

@@ -133,7 +133,7 @@ def pictures(tmp_path):
         for n in range(12)
     ]
     image = datasets.Image()
-    features = {"image": image, "more": datasets.List({"view": image, "n": datasets.Value("int8")}), "linked": image}
+    features = {"image": image, "more": [{"view": image, "n": datasets.Value("int8")}], "linked": image}
     return datasets.Dataset.from_list(rows, datasets.Features(features))
 
 

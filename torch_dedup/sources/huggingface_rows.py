@@ -60,8 +60,10 @@ class View:
             return None
         if isinstance(feature, dict) and isinstance(value, Mapping):
             return {name: self._content(feature.get(name), item, stored) for name, item in value.items()}
-        if hasattr(feature, "feature") and isinstance(value, list):
-            return [self._content(feature.feature, item, stored) for item in value]
+        if (inner := _item_of(feature)) is not None:
+            if isinstance(inner, dict) and isinstance(value, Mapping):  # Version 3's Sequence of dicts has lists.
+                return self._content({name: [each] for name, each in inner.items()}, value, stored)
+            return [self._content(inner, item, stored) for item in value] if isinstance(value, list) else value
         if _is_file(feature):
             value = getattr(value, "_hf_encoded", value)  # Decoded audio and video remember their file.
             if isinstance(value, Mapping):
@@ -197,7 +199,12 @@ def without_decoding(features: Any) -> Any:
 def _leaves(feature: Any) -> list[Any]:
     if isinstance(feature, dict):
         return [leaf for child in feature.values() for leaf in _leaves(child)]
-    return _leaves(feature.feature) if hasattr(feature, "feature") else [feature]
+    return [feature] if (inner := _item_of(feature)) is None else _leaves(inner)
+
+
+def _item_of(feature: Any) -> Any:
+    """The feature of a list's items, or None. Version 3 also spells a list as `[feature]`."""
+    return feature[0] if isinstance(feature, list | tuple) else getattr(feature, "feature", None)
 
 
 def _is_file(feature: Any) -> bool:

@@ -3,6 +3,7 @@
 import io
 import os
 import stat
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
@@ -16,6 +17,15 @@ T = TypeVar("T")
 
 # Each file system has its own name for what changes with the content.
 _STAMPS = "ETag", "etag", "blob_id", "CRC", "generation", "mtime", "last_modified", "Last-Modified", "created"
+
+
+def _forget_event_loop() -> None:
+    """A forked worker would wait for ever on its parent's loop. fsspec does this by itself only from 2025.5."""
+    if module := sys.modules.get("fsspec.asyn"):
+        module.reset_lock()
+
+
+os.register_at_fork(after_in_child=_forget_event_loop)
 
 
 class Version(NamedTuple):
