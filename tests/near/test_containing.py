@@ -32,7 +32,7 @@ def found(items, records):
     return items.matches(RecordChunk(records), None).tolist()
 
 
-@pytest.mark.parametrize("template", ["{}", f"{BEFORE} {{}} {AFTER}"])
+@pytest.mark.parametrize("template", ["{}", f"{BEFORE} {{}} {AFTER}", "Question: {} Answer with one letter:"])
 def test_items_are_found_verbatim_reformatted_and_with_a_word_changed(template):
     questions, generator = sentences(0, 5000, 25, 60), random.Random(0)
     items, expected = Containing(list(map(template.format, questions))), [(row, row) for row in range(5000)]

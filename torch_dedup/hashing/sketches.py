@@ -5,6 +5,7 @@ sketches agree in about the share of bins that the keys have of shingles in comm
 defines the format.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -66,6 +67,7 @@ def bins_needed(threshold: float) -> int:
     return math.ceil(BINS * (CHANCE + (1 - CHANCE) * threshold) - 1e-9)
 
 
+@functools.cache
 def band_layout(threshold: float) -> tuple[int, NDArray[np.uint8]]:
     """How many of a sketch's bytes make a band, and for each band an order of all bytes, which starts with those.
 

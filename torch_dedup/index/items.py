@@ -77,6 +77,7 @@ class ItemIndex:
         template_starts = starts[is_template[self._shingle_at[starts]]]
         for place in range(SHINGLE_WORDS):
             self._is_own[template_starts + place] = False
+        self._is_own[_shared_ends(words, self._bounds)] = False
         own = np.bincount(owners[self._is_own], minlength=count)
         # Fewer than five words could be anywhere, so those are never enough by themselves.
         own_needed = np.where(own >= SHINGLE_WORDS, own - own // 5, SHINGLE_WORDS)
@@ -141,6 +142,18 @@ def _distinct_items(keys: Frames) -> tuple[Ints, Hashes, Hashes, Ints, int]:
     rows = np.arange(len(keys))
     kept = (DigestMap().setdefault(row_hashes, rows) == rows) & (lengths > 0)
     return rows[kept], row_hashes[kept], words[kept.repeat(lengths)], running_total(lengths[kept]), forms
+
+
+def _shared_ends(words: Hashes, bounds: Ints) -> Ints:
+    """The places of words that most items start or end with, such as "Answer:": too few to make a shingle."""
+    places, lengths = [], np.diff(bounds)
+    for ends, step in (bounds[:-1], 1), (bounds[1:] - 1, -1):
+        items = np.flatnonzero(lengths >= SHINGLE_WORDS)
+        for depth in range(SHINGLE_WORDS - 1):
+            _, kinds, counts = np.unique(words[ends[items] + step * depth], return_inverse=True, return_counts=True)
+            items = items[counts[kinds] > max(len(lengths) / 2, _FEWEST_SHARING)]
+            places.append(ends[items] + step * depth)
+    return np.concatenate(places)
 
 
 def _shingles(words: Hashes) -> Hashes:
