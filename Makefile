@@ -4,6 +4,8 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
 OLDEST := $(CURDIR)/.venv/oldest
 OLDEST_TESTS := \
+	tests/ecosystem/test_crashes.py::test_a_shuffled_stream_resumes_split_by_node_under_spawn \
+	tests/ecosystem/test_datasets.py \
 	tests/ecosystem/test_webdataset.py \
 	tests/hashing/test_batches.py \
 	tests/hashing/test_start_up.py \

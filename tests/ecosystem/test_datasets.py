@@ -1,3 +1,4 @@
+import importlib.util
 import io
 import random
 from contextlib import nullcontext
@@ -9,17 +10,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from datasets import Dataset, Features, Image, IterableDataset, List, Value, interleave_datasets
+from datasets import Dataset, Features, Image, IterableDataset, Value, interleave_datasets
 from datasets.distributed import split_dataset_by_node
+from datasets.io.parquet import ParquetDatasetReader
+from packaging.version import Version
 from torch.utils.data import DataLoader
 
 from tests.ecosystem.sources import DISTINCT, NUMBERS, images, pixel, png
 from torch_dedup import DedupDataLoader, DedupIterableDataset, digest, normalized_text
 from torch_dedup.errors import DigestError, SetupError, SourceError
+from torch_dedup.sources import huggingface_internals
 from torch_dedup.sources.adapt import as_source
 from torch_dedup.sources.base import Shard
 from torch_dedup.sources.chunker import Chunker
 
+RELEASE = Version(datasets.__version__).release[:2]
 COLUMNS = {"n": NUMBERS, "text": [f"t{n}" for n in NUMBERS], "ids": [[n] * (n % 3) for n in NUMBERS]}
 
 
@@ -127,7 +132,7 @@ def test_workers_read_what_they_would_read_of_the_bare_stream(name):
 
 
 def test_workers_never_write_to_the_epoch_that_they_share():
-    source = stream()
+    source = stream().shuffle(seed=0, buffer_size=5)
     loader = DedupDataLoader(DedupIterableDataset(source), None, num_workers=2, persistent_workers=True)
     passes = []
     for _ in range(3):
@@ -144,7 +149,8 @@ def test_a_stream_whose_lanes_would_split_different_orders_is_refused():
 
     mixed = interleave_datasets([stream(), stream()], [0.5, 0.5])
     for unseeded, ranks in ((stream().shuffle(), 2), (stream().shuffle().map(dict), 4), (mixed, 4)):
-        with pytest.raises(SetupError, match="Pass seed="):
+        # Before 4.6, `datasets` refuses a shuffled one by itself.
+        with pytest.raises(SetupError if RELEASE >= (4, 6) else (SetupError, RuntimeError), match=r"[Pp]ass .*seed="):
             read(split_dataset_by_node(unseeded, 0, ranks), ranks=ranks)
     with pytest.raises(SetupError, match="Pass seed="):
         read(lambda: stream().shuffle(), workers=2)
@@ -173,10 +179,77 @@ def test_a_stream_continues_exactly_from_every_state_it_gives(name, monkeypatch)
         if not chunks:
             break
         rows += [repr(row) for chunk in chunks for row in chunk.records()]
+        if RELEASE < (5, 1) and name not in ("plain", "torch") and source.state_dict() is None:
+            pytest.skip("this release's states lose records, so the stream is read again")
         torch.save(source.state_dict(), state := io.BytesIO())
         assert len(rows) < 1000
     stream.set_epoch(1)
     assert rows == list(map(repr, stream))
+
+
+def trained_with_resumes(make, batches, **options):
+    trained, state = [], None
+    for count in (*batches, None):
+        loader = DedupDataLoader(DedupIterableDataset(make(), fast_forward=True), 10, collate_fn=list, **options)
+        if state is not None:
+            loader.load_state_dict(state)
+        for batch in islice(loader, count):
+            trained += batch
+            loader.commit()
+        state = loader.state_dict()
+    return trained
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda rows: rows.shuffle(seed=1, buffer_size=1500),
+        lambda rows: rows.shuffle(seed=1, buffer_size=1500).map(dict),
+        lambda rows: rows.map(dict, batched=True, batch_size=70).filter(bool),
+    ],
+    ids=["shuffled", "shuffled, then mapped", "mapped and filtered"],
+)
+def test_fast_forward_loses_nothing_that_a_stream_holds_in_a_buffer(change, workers):
+    rows = Dataset.from_dict({"n": range(4000)})
+    trained = trained_with_resumes(lambda: change(rows.to_iterable_dataset(4)), (130, 90), num_workers=workers)
+    assert sorted(row["n"] for row in trained) == list(range(4000))
+
+
+def test_a_state_of_another_release_or_from_before_a_shuffle_is_not_used():
+    source = as_source(stream())
+    next(source.chunks(Shard(), 1))
+    state = source.state_dict()
+    for make, loaded, skips in [
+        (stream, state, True),
+        (stream, {**state, "datasets": "3.5.0"}, False),
+        (SHUFFLED["shuffled"], state, False),
+    ]:
+        source = as_source(make())
+        source.load_state_dict(loaded)
+        assert (sum(map(len, source.chunks(Shard()))) < len(NUMBERS)) == skips
+
+
+def load_internals():
+    spec = huggingface_internals.__spec__
+    spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+@pytest.mark.parametrize("version", ["3.5.1", "6.0.0.dev0"])
+def test_a_release_outside_the_range_is_refused(monkeypatch, version):
+    monkeypatch.setattr(datasets, "__version__", version)
+    with pytest.raises(SetupError, match=f"datasets {version}.*pip install"):
+        load_internals()
+
+
+def test_a_private_name_that_has_gone_is_refused(monkeypatch):
+    for source, name in ((stream(), "_epoch"), (stream(), "_distributed"), (table(), "_format_kwargs")):
+        delattr(source, name)
+        with pytest.raises(SetupError, match=f"Dataset.{name}"):
+            given(source)
+    monkeypatch.delattr(datasets.iterable_dataset, "BufferShuffledExamplesIterable")
+    with pytest.raises(SetupError, match="BufferShuffledExamplesIterable"):
+        load_internals()
 
 
 def test_fast_forward_is_exact_inside_a_table_that_is_cut_into_chunks(tmp_path):
@@ -184,18 +257,10 @@ def test_fast_forward_is_exact_inside_a_table_that_is_cut_into_chunks(tmp_path):
     column = pa.array([{"bytes": b"%d" % n, "path": None} for n in numbers], Image().pa_type)
     for shard in range(2):
         pq.write_table(pa.table({"image": column[shard * 275 : shard * 275 + 275]}), tmp_path / f"{shard}.parquet")
-    source = IterableDataset.from_parquet(str(tmp_path / "*.parquet"), cache_dir=tmp_path / "cache")
+    source = ParquetDatasetReader(str(tmp_path / "*.parquet"), cache_dir=str(tmp_path / "cache"), streaming=True).read()
     source = source.cast_column("image", Image(decode=False))
-    trained, state = [], None
-    for batches in (13, 1, 9, 100):
-        loader = DedupDataLoader(DedupIterableDataset(source, fast_forward=True), 10, collate_fn=list)
-        if state is not None:
-            loader.load_state_dict(state)
-        for batch in islice(loader, batches):
-            trained += [int(row["image"]["bytes"]) for row in batch]
-            loader.commit()
-        state = loader.state_dict()
-    assert trained == list(range(400))
+    trained = trained_with_resumes(lambda: source, (13, 1, 9))
+    assert [int(row["image"]["bytes"]) for row in trained] == list(range(400))
 
 
 def test_streams_that_share_stages_can_be_read_at_once():
@@ -239,12 +304,26 @@ def test_only_surviving_images_are_decoded(picture_sources, monkeypatch):
 
 
 def test_images_that_a_stream_has_decoded_itself_are_compared_by_their_pixels():
-    for source in (images().to_iterable_dataset().filter(bool), images().to_iterable_dataset().map(dict)):
+    rows = images().to_iterable_dataset()
+    # Before 4.8, `filter` leaves images encoded.
+    for source in (rows.map(dict), *[rows.filter(bool)] * (RELEASE >= (4, 8))):
         assert sorted(map(pixel, DedupIterableDataset(source))) == list(range(DISTINCT))
 
 
+def test_images_in_each_kind_of_list_are_compared_by_content():
+    pictures = [{"bytes": png(number), "path": path} for number, path in [(1, "a"), (1, "b"), (2, "a")]]
+    for feature, held in [
+        ([Image()], lambda picture: [picture]),
+        (datasets.LargeList({"scan": Image()}), lambda picture: [{"scan": picture}]),
+        (datasets.Sequence({"scan": Image()}), lambda picture: {"scan": [picture]}),
+    ]:
+        source = Dataset.from_list([{"pages": held(each)} for each in pictures], Features(pages=feature))
+        assert digests(source, "pages") == [digest(held(png(number))) for number in (1, 1, 2)]
+
+
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="this release has no JSON feature")
 def test_nested_and_missing_images_and_json_are_compared_by_content():
-    features = Features(pages=List({"scan": Image()}), cover=Image(), notes=datasets.Json())
+    features = Features(pages=datasets.List({"scan": Image()}), cover=Image(), notes=datasets.Json())
     rows = [
         {"pages": [{"scan": {"bytes": png(number), "path": path}}], "cover": None, "notes": notes}
         for number, path, notes in [(1, "a", {"x": 1, "y": 2}), (1, "b", {"y": 2, "x": 1}), (2, "a", {"x": 1, "y": 2})]

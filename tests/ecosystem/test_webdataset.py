@@ -76,3 +76,9 @@ def test_a_webloader_or_a_stage_after_the_wrapper_is_refused(folder):
         trainer = pl.Trainer(callbacks=[DedupCallback()], max_epochs=1, default_root_dir=folder, **QUIET)
         with pytest.raises(SetupError, match="comes after the dedup wrapper"):
             trainer.fit(Probe(DISTINCT), loader)
+
+
+def test_a_release_outside_the_range_is_refused(monkeypatch):
+    monkeypatch.setattr(wds, "__version__", "2.0.0")
+    with pytest.raises(SetupError, match=r"webdataset 2\.0\.0.*pip install"):
+        list(DedupIterableDataset(wds.DataPipeline(wds.SimpleShardList(["a.tar"]))))

@@ -1,26 +1,21 @@
 """`datasets.Dataset` and `datasets.IterableDataset`, read as they are stored and formatted only for survivors."""
 
 from collections.abc import Iterable, Iterator
-from copy import copy
 from itertools import groupby
 from operator import attrgetter
 from time import perf_counter
 from typing import Any
 
-import fsspec.asyn
 import pyarrow as pa
-from datasets import iterable_dataset as streaming
-from datasets.formatting import TensorFormatter, get_formatter
-from torch.utils.data import get_worker_info
 
 from torch_dedup.errors import SetupError
 from torch_dedup.sources.base import Shard, Source
 from torch_dedup.sources.chunker import MAX_BYTES, MAX_SECONDS, Chunker, bulk_chunks
 from torch_dedup.sources.chunks import Chunk
+from torch_dedup.sources.huggingface_internals import VERSION, Stream, TensorFormatter, stored
 from torch_dedup.sources.huggingface_rows import ExampleChunk, StoredChunk, View, without_decoding
 from torch_dedup.sources.indexed import SizedSource, TableSource
 
-_SHUFFLE = streaming.BufferShuffledExamplesIterable
 _GROUP_ROWS = 1024
 _MEDIA_ROWS = 128  # A row of a few bytes may name a large file, which hashing must read.
 
@@ -33,11 +28,9 @@ class DatasetSource(SizedSource):
         return len(self._dataset)
 
     def read(self, shard: Shard) -> Iterator[Chunk]:
-        dataset = self._dataset
-        formatter = get_formatter(dataset._format_type, features=dataset.features, **(dataset._format_kwargs or {}))
-        view = View(dataset.features, formatter, dataset._format_columns, dataset._output_all_columns)
-        rows = None if dataset._indices is None else dataset._indices.column(0).to_numpy()
-        return _stored_chunks(TableSource(dataset.data.table, rows).read(shard), view)
+        parts = stored(self._dataset)
+        view = View(self._dataset.features, parts.formatter, parts.columns, parts.all_columns)
+        return _stored_chunks(TableSource(parts.table, parts.rows).read(shard), view)
 
 
 class IterableDatasetSource(Source):
@@ -46,76 +39,51 @@ class IterableDatasetSource(Source):
     shards_itself = True
 
     def __init__(self, stream: Any, made_in_worker: bool) -> None:
-        self._stream, self._made_in_worker = stream, made_in_worker
-        self._stages: Any = None
+        self._given, self._made_in_worker = stream, made_in_worker
+        self._stream: Stream | None = None
         self._loaded: dict[str, Any] | None = None
         self._within: dict[str, Any] | None = None  # The position, while the stages are ahead of it.
 
-    def state_dict(self) -> dict[str, Any]:
-        return dict(self._within or {"stages": self._stages.state_dict(), "skip": 0})
+    def state_dict(self) -> dict[str, Any] | None:
+        """None if the stream's own state would lose records. A resume then reads it from the start."""
+        if self._stream is None or not self._stream.has_exact_state:
+            return None
+        return {"datasets": VERSION, **(self._within or {"stages": self._stream.state_dict(), "skip": 0})}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._loaded = state
+        """A state of another release may mean another position. Reading from the start is always exact."""
+        self._loaded = state if state.get("datasets") == VERSION else None
 
     def read(self, shard: Shard) -> Iterable[Any]:
-        stream = copy(self._stream)
-        stream.__dict__ = dict(stream.__dict__)  # Its `copy` shares them.
-        stream._ex_iterable = _own_copy(stream._ex_iterable)
-        # Not `set_epoch`: that adds to a number in shared memory, which workers would do at once.
-        stream._epoch, stream._starting_state_dict = shard.pass_index, None
-        if shard.whole:
-            stream._distributed = None
+        self._stream = stream = Stream(self._given, shard.pass_index, shard.whole)
         self._check_split(stream, shard)
-        return self._from_arrow(stream) if _gives_arrow(stream) else self._from_examples(stream)
+        start = self._loaded if self._loaded and stream.has_exact_state else {"stages": None, "skip": 0}
+        if stream.gives_tables:
+            return self._from_tables(stream, start["stages"], start["skip"])
+        return _from_examples(stream, start["stages"])
 
-    def _check_split(self, stream: Any, shard: Shard) -> None:
+    def _check_split(self, stream: Stream, shard: Shard) -> None:
         """Workers take their shares by position, so they lose records unless they all see one order."""
-        node, shards = stream._distributed, stream._ex_iterable.num_shards
-        by_rank = node is not None and node.world_size > 1 and shard.ranks > 1
-        by_row = by_rank and (node.strategy == "examples" or (node.strategy == "auto" and shards % node.world_size))
+        by_rank = stream.is_split_by_node and shard.ranks > 1
+        by_row = by_rank and stream.is_split_by_row
         if by_row and not shard.same_workers:
             raise SetupError(
-                f"split_dataset_by_node splits this stream of {shards} shards row by row, which loses records when "
-                "ranks differ in num_workers. Give all ranks the same number, or split with strategy='shards'."
+                f"split_dataset_by_node splits this stream of {stream.shards} shards row by row, which loses records "
+                "when ranks differ in num_workers. Give all ranks the same number, or the stream a number of shards "
+                "that the ranks divide."
             )
-        by_shard = by_rank or (self._made_in_worker and shard.workers > 1 and shards > 1)
-        for stage in _all_stages(stream._ex_iterable):
-            if (by_row or (by_shard and isinstance(stage, _SHUFFLE))) and _is_unseeded(stage):
-                raise SetupError(
-                    "This stream is shuffled or mixed without a seed, so each rank or worker would split another "
-                    "order, and records would be lost. Pass seed=, the same on all ranks. Each pass still differs."
-                )
+        by_shard = by_rank or (self._made_in_worker and shard.workers > 1 and stream.shards > 1)
+        if by_shard and stream.lacks_a_seed(mixing_too=by_row):
+            raise SetupError(
+                "This stream is shuffled or mixed without a seed, so each rank or worker would split another "
+                "order, and records would be lost. Pass seed=, the same on all ranks. Each pass still differs."
+            )
 
-    def _open(self, stages: Any) -> bool:
-        """Split by worker as the stream itself would, and go to the loaded position. False if nothing is left."""
-        if (info := get_worker_info()) is not None:
-            fsspec.asyn.reset_lock()
-            if not stages.split_shard_indices_by_worker(info.num_workers, info.id, contiguous=False):
-                return False
-            stages = stages.shard_data_sources(info.num_workers, info.id, contiguous=False)
-            stages = streaming.shift_ex_examples_rngs(stages, info.id)
-        stages._init_state_dict()
-        if self._loaded is not None:
-            stages.load_state_dict(self._loaded["stages"])
-        self._stages = stages
-        return True
-
-    def _from_arrow(self, stream: Any) -> Iterator[Chunk]:
-        formatting, tokens = stream._formatting, stream._token_per_repo_id
-        decoded = stream.features if formatting or not stream._ex_iterable.is_typed else None
-        formatter = get_formatter(formatting and formatting.format_type, features=decoded, token_per_repo_id=tokens)
-        view = View(stream.features, formatter)
-        stream._formatting = streaming.FormattingConfig("arrow")
-        stages = stream._prepare_ex_iterable_for_iteration()
-        if stream._ex_iterable.iter_arrow:
-            stages.ex_iterable = stages.ex_iterable.ex_iterable  # The stage between would cut tables into rows.
-        if not self._open(stages):
-            return
-        # A refilled shuffle buffer gives other rows than those that were counted.
-        skip = 0 if self._loaded is None or _shuffles(stages) else self._loaded["skip"]
-        tables = (table for _, table in self._stages.iter_arrow())
+    def _from_tables(self, stream: Stream, state: Any, skip: Any) -> Iterator[Chunk]:
+        view = View(stream.features, stream.formatter(decodes=stream.is_formatted or not stream.is_decoded))
+        tables = stream.tables(state)
         while True:
-            self._within = {"stages": self._stages.state_dict(), "skip": 0}
+            self._within = {"stages": stream.state_dict(), "skip": 0}
             if not (group := _next_group(tables)):
                 return
             for chunk in _stored_chunks(group, view):
@@ -123,56 +91,13 @@ class IterableDatasetSource(Source):
                 rest, skip = chunk.batch.slice(min(skip, len(chunk))), max(0, skip - len(chunk))
                 yield StoredChunk(rest, view)
 
-    def _from_examples(self, stream: Any) -> Iterable[Any]:
-        features, formatting = stream.features, stream._formatting
-        decoded = None if stream._ex_iterable.is_typed else features
-        tokens = stream._token_per_repo_id
-        view = View(
-            features, get_formatter(formatting and formatting.format_type, features=decoded, token_per_repo_id=tokens)
-        )
-        stream._formatting = None
-        if decoded:
-            stream._info = stream._info.copy()
-            stream._info.features = without_decoding(decoded)
-        if not self._open(stream._prepare_ex_iterable_for_iteration()):
-            return ()
-        examples = (example for _, example in self._stages)
-        plain = not view.encoded_columns and not isinstance(view.formatter, TensorFormatter)
-        return examples if plain else _example_chunks(examples, view)
 
-
-def _own_copy(stage: Any) -> Any:
-    """Stages keep their position in themselves, and streams made from one stream share them."""
-    stage = copy(stage)
-    if hasattr(stage, "ex_iterable"):
-        stage.ex_iterable = _own_copy(stage.ex_iterable)
-    if hasattr(stage, "ex_iterables"):
-        stage.ex_iterables = [_own_copy(inner) for inner in stage.ex_iterables]
-    return stage
-
-
-def _gives_arrow(stream: Any) -> bool:
-    stages, formatting = stream._ex_iterable, stream._formatting
-    if not stages.iter_arrow:
-        return bool(formatting and formatting.is_table)
-    does_so_itself = formatting or (stream.features and stages.features != stream.features)
-    # Tables are shuffled otherwise than rows, so a later `take` or `skip` would choose other records.
-    return bool(does_so_itself) or not _shuffles(stages)
-
-
-def _all_stages(stage: Any) -> list[Any]:
-    inner = [stage.ex_iterable] if hasattr(stage, "ex_iterable") else getattr(stage, "ex_iterables", [])
-    return [stage, *(found for each in inner for found in _all_stages(each))]
-
-
-def _shuffles(stages: Any) -> bool:
-    return any(isinstance(stage, _SHUFFLE) for stage in _all_stages(stages))
-
-
-def _is_unseeded(stage: Any) -> bool:
-    """Without a seed, numpy draws 128 bits of entropy."""
-    entropy = stage.generator.bit_generator.seed_seq.entropy if hasattr(stage, "generator") else 0
-    return isinstance(entropy, int) and entropy >= 2**64
+def _from_examples(stream: Stream, state: Any) -> Iterable[Any]:
+    decodes = bool(stream.features) and not stream.is_decoded
+    view = View(stream.features, stream.formatter(decodes))
+    examples = stream.examples(without_decoding(stream.features) if decodes else stream.features, state)
+    plain = not view.encoded_columns and not isinstance(view.formatter, TensorFormatter)
+    return examples if plain else _example_chunks(examples, view)
 
 
 def _next_group(tables: Iterator[pa.Table]) -> list[pa.Table]:

@@ -8,9 +8,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from datasets import DownloadConfig, Features
-from datasets.features.features import require_decoding
-from datasets.formatting import CustomFormatter, PythonFormatter, TensorFormatter, format_table
-from datasets.utils.file_utils import xopen
 from numpy.typing import NDArray
 
 from torch_dedup.arrays import int64_array
@@ -18,6 +15,15 @@ from torch_dedup.errors import DigestError, SetupError, SourceError
 from torch_dedup.hashing import Key, key_columns
 from torch_dedup.hashing.keys import missing_field
 from torch_dedup.sources.chunks import ArrowChunk, Chunk, RecordChunk
+from torch_dedup.sources.huggingface_internals import (
+    CustomFormatter,
+    PythonFormatter,
+    format_example,
+    format_table,
+    require_decoding,
+    undecoded,
+    xopen,
+)
 
 
 class View:
@@ -47,10 +53,6 @@ class View:
             for row in range(len(table))
         ]
 
-    def formatted_example(self, example: dict[str, Any]) -> Any:
-        example = self.formatter.python_features_decoder.decode_row(example)
-        return self.formatter.recursive_tensorize(example) if isinstance(self.formatter, TensorFormatter) else example
-
     def contents(self, row: Mapping[str, Any], names: Iterable[str], stored: bool) -> dict[str, Any]:
         """The row with each file's bytes in its place. `stored` says that JSON is still text."""
         return {**row, **{name: self._content(self.features[name], row[name], stored) for name in names if name in row}}
@@ -65,7 +67,7 @@ class View:
                 return self._content({name: [each] for name, each in inner.items()}, value, stored)
             return [self._content(inner, item, stored) for item in value] if isinstance(value, list) else value
         if _is_file(feature):
-            value = getattr(value, "_hf_encoded", value)  # Decoded audio and video remember their file.
+            value = undecoded(value)
             if isinstance(value, Mapping):
                 return self._read(value["path"]) if value.get("bytes") is None else value["bytes"]
         elif stored and _is_encoded(feature):
@@ -158,7 +160,7 @@ class ExampleChunk(_Deferred):
         return ExampleChunk(self._examples.take(rows).records(), self.view)
 
     def records(self) -> list[Any]:
-        return [self.view.formatted_example(example) for example in self._examples.records()]
+        return [format_example(self.view.formatter, example) for example in self._examples.records()]
 
     def arrow(self) -> pa.RecordBatch:
         return self._examples.arrow()

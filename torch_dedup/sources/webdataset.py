@@ -5,8 +5,8 @@ from itertools import islice
 from typing import Any
 
 import webdataset as wds
-from webdataset.compat import check_empty
 
+from torch_dedup.required import require_names, require_version
 from torch_dedup.sources.base import Shard, Source, set_epoch
 
 
@@ -14,6 +14,8 @@ class WebSource(Source):
     shards_itself = True
 
     def __init__(self, pipeline: Any) -> None:
+        require_version(wds, "0.2.100", "2")
+        require_names(wds, wds, ["compat.check_empty", "detshuffle", "single_node_only", "split_by_node"])
         self._pipeline = pipeline
 
     def read(self, shard: Shard) -> Any:
@@ -28,10 +30,11 @@ def _placed(stage: Any, shard: Shard) -> Any:
         return lambda urls: islice(urls, shard.rank, None, shard.ranks)
     if stage is wds.single_node_only and shard.ranks == 1:
         return iter
-    if stage is check_empty and (shard.rank or shard.worker):
+    if stage is wds.compat.check_empty and (shard.rank or shard.worker):
         return iter  # With few shards only the first worker is sure to get one, and the others may run dry.
     if isinstance(stage, wds.detshuffle):
         # Its own count of epochs restarts in every new worker, and after a resume.
+        require_names(wds, stage, ["epoch"])
         stage = copy(stage)
         stage.epoch = shard.pass_index - 1
     elif isinstance(stage, wds.DataPipeline):
