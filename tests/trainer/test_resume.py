@@ -248,7 +248,7 @@ def test_a_small_checkpoint_resumes_alone_and_loads_without_running_code(tmp_pat
 
 def test_a_checkpoint_from_before_the_callback_resumes_with_an_empty_set_and_says_so(tmp_path):
     trainer = pl.Trainer(max_epochs=1, enable_checkpointing=False, **QUIET)
-    trainer.fit(Probe(SIZE), loader())
+    trainer.fit(Probe(SIZE), DataLoader(range(SIZE), batch_size=4))
     trainer.save_checkpoint(tmp_path / "old.ckpt")
     with pytest.warns(match="Resuming with an empty set"):
         assert fit(tmp_path, resume=tmp_path / "old.ckpt").trained() == [2] * SIZE

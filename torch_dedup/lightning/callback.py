@@ -5,6 +5,7 @@ import posixpath
 import sys
 import warnings
 import weakref
+from collections import Counter
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, TypedDict
 
@@ -225,10 +226,12 @@ class DedupCallback(_Callback):
     def _report(self, trainer: Any, to_loggers: bool) -> None:
         self._update_stats()
         stats = self.stats
-        metrics = {"dedup/kept": stats.unique, "dedup/dropped": stats.records - stats.unique}
-        self._loop.show_in_progress_bar(metrics)
+        self._loop.show_in_progress_bar({"dedup/kept": stats.unique, "dedup/dropped": stats.records - stats.unique})
         if to_loggers:
-            metrics |= {"dedup/duplicates": stats.duplicates, "dedup/excluded": stats.excluded}
+            totals: Counter[str] = Counter()
+            for session in self._sessions:
+                totals.update(session.metrics())
+            metrics = {f"dedup/{name}": count for name, count in totals.items()}
             trainer.callback_metrics.update({name: torch.tensor(count) for name, count in metrics.items()})
             for logger in trainer.loggers:
                 logger.log_metrics(metrics, step=self._loop.logged_step)

@@ -77,6 +77,7 @@ class CommitTracker:
         """Training starts, or goes on from a checkpoint."""
         self._loop.check_fetcher()
         self._loop.leave_finished_epoch()
+        self._loop.keep_resumed_epoch_open()
         self._epochs_ended = self._loop.epochs_ended
         self._in_batch, self._window_start = False, None
         cycled = self._loop.cycled_loaders
@@ -94,6 +95,7 @@ class CommitTracker:
 
     def finish(self) -> None:
         self.catch_up()
+        self._loop.restore_epoch_length()
         if self._steps is not None:
             self._steps.close()
         # Another `fit` starts without gradients.
@@ -104,11 +106,9 @@ class CommitTracker:
         if not self._has_uncommitted:
             self._window_start = self._loop.earlier_batches
         self._started += 1
-        trainer = self._trainer
-        if trainer.accumulate_grad_batches > 1:
-            self._loop.look_ahead()
-            if self._steps and self._loop.on_last_batch and self._epochs_ended + 1 == trainer.max_epochs:
-                self._steps.force_step()  # No later epoch would complete the window.
+        self._loop.end_epoch_with_the_stream()
+        if self._steps and self._epochs_ended + 1 == self._trainer.max_epochs and self._loop.on_last_batch:
+            self._steps.force_step()  # No later epoch would complete the window.
 
     def end_batch(self) -> None:
         if not self._in_batch:
@@ -136,6 +136,7 @@ class CommitTracker:
         if self._loop.epochs_ended != self._epochs_ended:
             self._epochs_ended = self._loop.epochs_ended
             self._end_epoch()
+            self._loop.restore_epoch_length()
         elif self._in_batch and not self._has_uncommitted and self._loop.on_last_batch:
             self._end_passes()  # With `dataloader_iter`, the last batch is known only after its step.
 
@@ -150,7 +151,8 @@ class CommitTracker:
             return
         self._committed, self._carrying_over = self._started, False
         for loader in self.loaders:
-            loader.session.commit(self._trained_batches(loader.session) - loader.session.committed)
+            session = loader.session
+            session.commit(self._trained_batches(session) - session.committed, step=self._logged_step)
         cycled = self._loop.cycled_loaders
         self.cycled_at_commit = list(cycled) if cycled else None
         if self._loop.on_last_batch:

@@ -1,5 +1,6 @@
 """All that we use of Lightning's private parts. Each name is checked before training starts."""
 
+import math
 import sys
 import weakref
 from importlib import import_module
@@ -37,6 +38,7 @@ _FIT_LOOP_NAMES = (
     "epoch_progress.increment_completed",
     "epoch_progress.increment_processed",
     "epoch_progress.total.processed",
+    "max_batches",
     "on_iteration_done",
     "restarted_mid_epoch",
     "restarted_on_epoch_end",
@@ -59,7 +61,7 @@ class FitLoop:
     """A Trainer's training loop: its counters, and the fetcher that reads its loaders."""
 
     def __init__(self, trainer: Any) -> None:
-        self._trainer = weakref.proxy(trainer)
+        self._trainer: Any = weakref.proxy(trainer)
         self.package = _package_of(trainer)
         require_version(self.package, _OLDEST, _TOO_NEW)
         require_names(self.package, trainer, _TRAINER_NAMES)
@@ -67,11 +69,13 @@ class FitLoop:
         fetchers = import_module(f"{self.package.__name__}.loops.fetchers")
         require_names(self.package, fetchers, ["_DataLoaderIterDataFetcher"])
         self._fetcher_for_modules = fetchers._DataLoaderIterDataFetcher
+        self._usual_lengths: tuple[Any, Any] | None = None  # While the current epoch has another length.
 
     def check_fetcher(self) -> None:
         """The fetcher and its iterator exist only once the loaders are set up."""
         prefetched = () if self.module_fetches else ("batches",)
         require_names(self.package, self._fetcher, ("done", "iterator", "length", *prefetched))
+        require_names(self.package, self._trainer, ["val_check_batch"])
         combined = self._loop._combined_loader
         require_names(self.package, combined, ("_iterator", "_mode"))
         if combined._mode == "max_size_cycle":
@@ -151,19 +155,50 @@ class FitLoop:
         """Throw the prefetched batch away, and call `iter()` on the loaders again."""
         iter(self._fetcher)
 
-    def look_ahead(self) -> None:
-        """Find out whether the current batch is the last.
+    def end_epoch_with_the_stream(self) -> None:
+        """Called as each batch starts. If Lightning knows a length, it trusts that and does not prefetch.
 
-        With an int `limit_train_batches` Lightning does not prefetch. It would miss the end of a shorter stream,
-        and take no optimizer step for the last window.
+        But a stream may be shorter than `limit_train_batches`, and the rest of a resumed pass may be longer or
+        shorter than Lightning's count says. So we read one batch ahead, and move the epoch's end to match.
         """
-        fetcher, combined = self._fetcher, self._loop._combined_loader
-        if fetcher.length is None or fetcher.done or self.module_fetches:
+        fetcher, combined, ready = self._fetcher, self._loop._combined_loader, self._progress.current.ready
+        if fetcher.length is None:
             return
-        try:
-            fetcher.iterator = chain([next(combined)], iter(combined.__next__, None))
-        except StopIteration:
-            self._progress.is_last_batch = fetcher.done = True
+        limit = self._trainer.limit_train_batches
+        if isinstance(limit, float):
+            limit = math.inf if limit == 1 else fetcher.length
+        if self.module_fetches:  # The module finds the end by itself.
+            fetcher.length = min(limit, sys.maxsize)
+            self._extend_epoch_past(ready)
+            return
+        upcoming = next(combined, None) if ready < limit else None
+        self._progress.is_last_batch = fetcher.done = upcoming is None
+        if upcoming is None:
+            self._set_epoch_length(ready)
+        else:
+            fetcher.iterator = chain([upcoming], iter(combined.__next__, None))
+            self._extend_epoch_past(ready)
+
+    def keep_resumed_epoch_open(self) -> None:
+        """With more ranks than before, the count of batches may have reached the new length in mid-pass."""
+        if self._loop.epoch_loop.restarting and not self._progress.is_last_batch:
+            self._extend_epoch_past(self._progress.current.ready)
+
+    def _extend_epoch_past(self, batches: int) -> None:
+        if batches >= self._loop.max_batches:
+            self._set_epoch_length(batches + 1)
+
+    def _set_epoch_length(self, batches: int) -> None:
+        trainer = self._trainer
+        if self._usual_lengths is None:
+            self._usual_lengths = self._loop.max_batches, trainer.val_check_batch
+        if isinstance(trainer.val_check_interval, float) and trainer.val_check_batch == self._loop.max_batches:
+            trainer.val_check_batch = batches
+        self._loop.max_batches = batches
+
+    def restore_epoch_length(self) -> None:
+        if self._usual_lengths is not None:
+            (self._loop.max_batches, self._trainer.val_check_batch), self._usual_lengths = self._usual_lengths, None
 
     def leave_finished_epoch(self) -> None:
         """After a resume from an epoch's last batch, start the next epoch in the ordinary way.

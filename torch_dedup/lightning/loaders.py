@@ -1,6 +1,7 @@
 """The loaders that the Trainer iterates in place of the user's."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
@@ -45,6 +46,17 @@ class SessionLoader(DataLoader[Any]):
         self.original, self.launcher, self.session = original, launcher, session
         if isinstance(original, DedupDataLoader):
             original._controls.shown = session
+        if launcher.dataset.sized:
+            # Lightning fears that such a length counts each worker's records again.
+            warnings.filterwarnings("ignore", "Your `IterableDataset` has `__len__` defined")
+
+    def __len__(self) -> int:
+        if not self.launcher.dataset.sized:
+            raise TypeError("A deduplicated stream has no length, unless its dataset has sized=True.")
+        return self.session.length(self.launcher)
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         try:
