@@ -14,7 +14,7 @@ import psutil
 
 # Forking from a server that has done the imports makes a launch take a tenth of a second instead of five.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.probe", "torch._dynamo", "tests.warm_kernels"])
+_context.set_forkserver_preload(["tests.probe", "tests.probe_hugging_face", "torch._dynamo", "tests.warm_kernels"])
 
 
 def free_port():

@@ -70,3 +70,4 @@ def __dir__() -> list[str]:
 
 # This adds `pipe.dedup(...)` to torch's DataPipes.
 when_imported("torch.utils.data", lambda: import_module("torch_dedup.loading.datapipe"))
+when_imported("accelerate.accelerator", lambda: import_module("torch_dedup.accelerate").take_over_prepare())

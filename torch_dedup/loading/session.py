@@ -182,6 +182,11 @@ class Session:
         when_dropped(batches, receiver.close)
         return batches
 
+    def use_defaults(self, wal_dir: str | None, replica: int) -> None:
+        """For the settings that the user left out. A log that is open already stays where it is."""
+        self._wal_dir = self._wal_dir or wal_dir
+        self._replica = replica if self._replica is None else self._replica
+
     def unlogged_twin(self) -> "Session":
         twin = copy.copy(self)
         twin._wal_dir, twin._logged, twin._loaded = None, False, None
