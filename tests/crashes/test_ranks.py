@@ -1,19 +1,23 @@
 import itertools
 import os
+import random
 import re
+import resource
 import signal
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
+import pyarrow as pa
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 
 from tests.probe import QUIET, Fuse, Probe, Scenario, ValidatingProbe, check, lane_share, pl, train, with_duplicates
 from tests.processes import Job, free_port
-from torch_dedup import DedupCallback, DedupDataLoader, DedupIterableDataset
+from torch_dedup import DedupCallback, DedupDataLoader, DedupIterableDataset, FileSource
 from torch_dedup.errors import PeerError, SetupError
 
 
@@ -99,7 +103,8 @@ def uneven_layouts():
 
     loader = DedupDataLoader(DedupIterableDataset(records), batch_size=5, replica=rank // 2)
     ranks = everyone([batch.tolist() for batch in loader])
-    assert ranks[0] == ranks[1] and flat(ranks[1:]) == list(range(101))
+    assert ranks[0] == ranks[1] and sorted(set(flat(ranks[1:]))) == list(range(101))
+    assert len(flat(ranks[1:])) == 102 and loader.stats.repeated == 1
 
     loader = DedupDataLoader(DedupIterableDataset(records, exclude=partial(lane_share, range(20))), batch_size=9)
     assert set(flat(everyone([batch.tolist() for batch in loader]))) == set(range(20, 101))
@@ -142,6 +147,7 @@ def refusals():
     loader = DedupDataLoader(slow, batch_size=2, rank_timeout=3)
     dist.barrier()
     assert len(list(loader)) == 25
+    loader.commit()
     assert bool(loader.state_dict()) == (rank == 0)
     if rank == 0:
         with pytest.raises(PeerError, match=r"Rank 1 did not call iter\(\)"):
@@ -264,3 +270,76 @@ def test_checkpoints_and_the_log_can_live_on_s3(tmp_path, aws_endpoint):
     keys = [item["Key"] for item in client.list_objects_v2(Bucket="ranks", Prefix="run/dedup/")["Contents"]]
     assert any(key.endswith(".meta.dedup") for key in keys)
     Job(train_with_s3_log, "s3://ranks/run", tmp_path, 3, True, ranks=3).succeed()
+
+
+def write_shard(path, numbers):
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(f"{number:04}\n" for number in numbers))
+
+
+def ranks_with_other_data(folder):
+    dist.init_process_group("gloo")
+    rank, records = dist.get_rank(), list(range(400))
+    for index in range(4):
+        write_shard(folder / f"copy{rank}/{index}.txt", records[index::4])
+        write_shard(folder / f"own{rank // 2}-{rank}/{index}.txt", records[rank // 2 :: 2][index::4])
+    swapped = [*records[:201], 202, 201, *records[203:]]
+    files = sorted((folder / f"copy{rank}").iterdir())
+    # Each with the number of records that all ranks read together.
+    set_ups = {
+        "shuffled without a seed": (random.Random(rank).sample(records, 400), 1200),
+        "split by rank already": (records[rank::3], 400),
+        "two records swapped on one rank": (swapped if rank == 1 else records, 800),
+        "a map-style dataset in another order": (Subset(records, records[:: 1 - 2 * (rank == 2)]), 800),
+        "a table that is longer on one rank": (pa.table({"text": records[: 400 if rank else 399]}), 799),
+        "a copy of the files on each node": (folder / f"copy{rank}", 400),
+        "a set of paths": (FileSource(set(files)), 400),
+        "files in another order": (files[:: 1 - 2 * (rank == 0)], 800),
+        "a file that one rank did not list": (files[: 3 if rank else 4], 700),
+        "nodes with their own files of the same names and sizes": (folder / f"own{rank // 2}-{rank}", 400),
+    }
+    for name, (source, read) in set_ups.items():
+        dataset = DedupIterableDataset(source, transform=lambda each: int(each["text"] if type(each) is dict else each))
+        first, again = (DedupDataLoader(dataset, 7, num_workers=rank % 2) for _ in range(2))
+        batches = [(batch.tolist(), first.commit())[0] for batch in itertools.islice(first, 9)]
+        again.load_state_dict(first.state_dict())
+        batches += [batch.tolist() for batch in again]
+        assert len(flat(everyone(batches))) == 400 + again.stats.repeated, name
+        assert set(flat(everyone(batches))) == set(records), name
+        assert (len(batches), again.stats.records, again.stats.unique) == (20, read, 400), name
+
+
+def test_ranks_that_hold_other_data_or_another_order_lose_nothing(tmp_path):
+    Job(ranks_with_other_data, tmp_path, ranks=3).succeed()
+
+
+class Unloadable:
+    def __reduce__(self):
+        return int, ("no number",)
+
+
+def handing_over():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    dist.init_process_group("gloo")
+    rank = dist.get_rank()
+    os.environ["TORCHELASTIC_RESTART_COUNT"] = str(rank)  # Each node counts its own restarts,
+    dist.distributed_c10d._get_default_store().set(f"torch_dedup/asks/{rank}", "stale")  # and the Store outlives them.
+    for dtype in (torch.uint16, torch.uint32, torch.float8_e4m3fn, torch.bfloat16):
+        dataset = DedupIterableDataset(partial(list, range(12 * (rank == 1))))
+        loader = DedupDataLoader(dataset, 2, collate_fn=lambda batch: torch.tensor(batch).to(dtype))  # noqa: B023
+        batches = list(loader)
+        assert {batch.dtype for batch in batches} == {dtype}
+        assert flat(everyone([batch.long().tolist() for batch in batches])) == list(range(12))
+    assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 1024
+    for sender in (0, 1):
+        dataset = DedupIterableDataset(partial(list, range(1000 * (rank == sender))))
+        with pytest.raises(PeerError, match="cannot be unpickled"):
+            list(DedupDataLoader(dataset, collate_fn=lambda batch: Unloadable()))
+    dist.barrier()
+    dataset = DedupIterableDataset(partial(list, range(1000 * (rank == 1))))
+    with pytest.raises(PeerError, match="stopped iterating") if rank else nullcontext():
+        list(itertools.islice(DedupDataLoader(dataset), None if rank else 3))
+
+
+def test_any_tensor_reaches_another_rank_and_no_rank_waits_for_one_that_has_failed():
+    Job(handing_over, ranks=3).succeed()

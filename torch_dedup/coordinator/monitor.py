@@ -112,8 +112,8 @@ class Monitor:
         if unfinished_documents:
             warnings.warn(
                 f"{unfinished_documents} documents were half trained at the checkpoint, and the same tokens did not "
-                "come again, so their ends were left out. The data or the tokenizer has changed, or transform= "
-                "has a random generator of its own: use the global ones.",
+                "come again, so their ends were left out. Their source is gone, the data or the tokenizer has "
+                "changed, or transform= has a random generator of its own: use the global ones.",
                 stacklevel=1,
             )
 
