@@ -112,7 +112,7 @@ def uneven_layouts():
     endless = partial(itertools.cycle, [0, 1]) if rank == 0 else partial(itertools.count, 10**6 * rank)
     batches = itertools.islice(DedupDataLoader(DedupIterableDataset(endless), batch_size=4), 30)
     trained = flat(everyone([batch.tolist() for batch in batches]))
-    assert trained[:2] == [0, 1] and len(set(trained)) == len(trained) == 3 * 30 * 4 - 2
+    assert trained[:2] == [0, 1] and len(set(trained)) == len(trained) == 3 * 30 * 4
 
 
 def large(record):

@@ -12,7 +12,7 @@ from torch_dedup.planning.shares import Share
 from torch_dedup.sources import samples
 from torch_dedup.sources.base import Shard, hash_of
 from torch_dedup.sources.chunker import Chunker
-from torch_dedup.sources.chunks import Chunk
+from torch_dedup.sources.chunks import Chunk, RecordChunk, without_provenance
 from torch_dedup.sources.exclusion import benchmarks_in
 from torch_dedup.sources.indexed import SizedSource
 from torch_dedup.sources.keys import fingerprints
@@ -144,6 +144,8 @@ class Reader:
 
     def _hash(self, chunk: Chunk, offer: Offer) -> Offer:
         key, exclude_key = self.input.key, self.input.exclude_key
+        if self._shard.version_1 and key is None:
+            chunk = _as_version_1_compared(chunk)
         try:
             records = fingerprints(chunk, key, self._near)
         except Exception as error:
@@ -158,3 +160,11 @@ class Reader:
             excluded = matches if excluded is None else excluded | matches
         exclusion_digests = None if exclude_key is None else chunk.digests(exclude_key)
         return offer._replace(records=records, excluded=excluded, exclusion_digests=exclusion_digests)
+
+
+def _as_version_1_compared(chunk: Chunk) -> Chunk:
+    """Version 1 took any record with a `__key__` for a webdataset sample, and its digests must still match."""
+    (first,) = chunk.take(np.zeros(1, np.int64)).keyed(None).records()
+    if isinstance(first, Mapping) and "__key__" in first:
+        return RecordChunk(list(map(without_provenance, chunk.keyed(None).records())))
+    return chunk
