@@ -116,7 +116,7 @@ def run(scale: float) -> list[Row]:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as name:
         rates = [steps_a_second(Path(name), max(50, int(150 * scale)), workers) for workers in (0, 2)]
-        return [*rates, *resumes(Path(name), int(320_000 * scale))]
+        return [*rates, *resumes(Path(name), int(640_000 * scale))]
 
 
 if __name__ == "__main__":

@@ -1,5 +1,10 @@
+import os
+
 import pytest
 import torch
+
+# Libraries ask for CUDA as the fork server imports them, and its children could not use it after that.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
 
 
 @pytest.fixture(autouse=True)

@@ -11,11 +11,22 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy
 from torch.utils.data import DataLoader
 
 from tests.probe import QUIET, Fuse, Probe, Scenario, check, pl, with_duplicates
-from tests.probe_hugging_face import train_with_accelerate, train_with_trainer
+from tests.probe_hugging_face import Counter, train_with_accelerate, train_with_trainer
 from tests.processes import Job, free_port
 from torch_dedup import DedupCallback, DedupIterableDataset
 
 SIZE = 102  # 26 batches, which no window of 3 divides.
+
+
+def one_rank():
+    """The environment that torchrun would make."""
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "NCCL_SOCKET_IFNAME": "lo"}
+    return {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "CUDA_VISIBLE_DEVICES": "0", **meeting}
+
+
+def skip_without_deepspeed(setup):
+    if "deepspeed" in setup and importlib.util.find_spec("deepspeed") is None:
+        pytest.skip("DeepSpeed is not installed.")
 
 
 class OnTheGpu(Probe):
@@ -59,34 +70,48 @@ def fit(folder, strategy, kill_at):
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_lightning(tmp_path, strategy):
-    if strategy == "deepspeed" and importlib.util.find_spec("deepspeed") is None:
-        pytest.skip("DeepSpeed is not installed.")
+    skip_without_deepspeed(strategy)
     for kill_at, code in ((17, -signal.SIGKILL), (25, -signal.SIGKILL), (0, 0)):
-        job = Job(fit, tmp_path, strategy, kill_at, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+        job = Job(fit, tmp_path, strategy, kill_at, **one_rank())
         assert job.wait() == [code], job.output()
     assert torch.load(tmp_path / "result.pt") == [3] * SIZE
 
 
 def train_on_the_gpu(train, scenario):
-    def check_device(module, arguments, named):
-        assert named["input_ids"].is_cuda
-        (scenario.folder / "on the device").touch()
+    forward = Counter.forward
 
-    torch.nn.modules.module.register_module_forward_hook(lambda *call: check_device(*call[:3]), with_kwargs=True)
+    def checked_forward(self, input_ids, document_ids=None, **_):
+        assert input_ids.is_cuda
+        (scenario.folder / "on the device").touch()
+        return forward(self, input_ids, document_ids)
+
+    Counter.forward = checked_forward
     train(scenario)
 
 
-@pytest.mark.parametrize(
-    ("train", "options"),
-    [
-        (train_with_trainer, {"use_cpu": False, "dataloader_pin_memory": True}),
-        (train_with_accelerate, {"cpu": False}),
-    ],
-)
+ON_THE_GPU = {"use_cpu": False, "dataloader_pin_memory": True}
+ZERO = {
+    "zero_optimization": {"stage": 1},
+    "zero_allow_untested_optimizer": True,
+    "train_micro_batch_size_per_gpu": "auto",
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": 0,
+}
+SETUPS = {
+    "trainer": (train_with_trainer, ON_THE_GPU),
+    "trainer, fsdp": (train_with_trainer, {**ON_THE_GPU, "fsdp": "full_shard", "fsdp_config": {"version": 1}}),
+    "trainer, deepspeed": (train_with_trainer, {**ON_THE_GPU, "deepspeed": ZERO}),
+    "accelerate": (train_with_accelerate, {"cpu": False}),
+}
+
+
+@pytest.mark.parametrize("setup", SETUPS)
 @pytest.mark.parametrize("pack", [None, "blocks"])
-def test_hugging_face(tmp_path, train, options, pack):
+def test_hugging_face(tmp_path, setup, pack):
+    skip_without_deepspeed(setup)
+    train, options = SETUPS[setup]
     scenario = Scenario(tmp_path, SIZE, "shuffled", pack, accumulate=3, epochs=2, workers=2, options=options)
-    job = Job(train_on_the_gpu, train, replace(scenario, kill=("step", 17, 0)), CUDA_VISIBLE_DEVICES="0")
-    assert job.wait() == [-signal.SIGKILL], job.output()
-    Job(train_on_the_gpu, train, scenario, CUDA_VISIBLE_DEVICES="0").succeed()
+    for kill, code in ((("step", 17, 0), -signal.SIGKILL), (None, 0)):
+        job = Job(train_on_the_gpu, train, replace(scenario, kill=kill), **one_rank())
+        assert job.wait() == [code], job.output()
     assert check(scenario) == (0, 0) and (tmp_path / "on the device").exists()
