@@ -42,7 +42,7 @@ _Formatted = _get("iterable_dataset", "FormattedExamplesIterable")
 _Rebatched = _get("iterable_dataset", "RebatchedArrowExamplesIterable")
 _Shuffled = _get("iterable_dataset", "BufferShuffledExamplesIterable")
 _Stepped = _get("iterable_dataset", "StepExamplesIterable")
-_CannotReorder = _get("iterable_dataset", "DataSourcesShufflingDisallowed") if _since("5.0") else ()
+_CannotReorder: Any = _get("iterable_dataset", "DataSourcesShufflingDisallowed") if _since("5.0") else ()
 _convert_to_arrow = _get("iterable_dataset", "_convert_to_arrow")
 _shift_generators = _get("iterable_dataset", "shift_ex_examples_rngs") if _since("4.4") else lambda stages, _: stages
 
