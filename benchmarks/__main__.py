@@ -8,7 +8,7 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 NAMES = ["index", "hashing", "wrapper", "training", "coordinator", "resume", "near", "offline", "files"]
-SCALES = {"offline": 10}  # The size for which its bars are set.
+SCALES = {"offline": 2}  # The size for which its bars are set.
 
 
 def main() -> None:

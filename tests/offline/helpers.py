@@ -64,6 +64,22 @@ def numbered(count, distinct, seed=0):
     return [{"id": number, "text": f"text number {text}"} for number, text in enumerate(texts)]
 
 
+def edited_texts(count=450):
+    """Fresh texts, texts on a template, short ones, copies, and edits of any earlier text."""
+    draw, texts = random.Random(0), []
+
+    def words(number):
+        return [f"w{draw.randrange(5000)}" for _ in range(number)]
+
+    template = words(40)
+    for _ in range(count):
+        earlier = draw.choice(texts or [template])
+        place = draw.randrange(len(earlier))
+        edited = earlier[:place] + words(1) + earlier[place + 1 :]
+        texts.append(draw.choice([words(50), template + words(9), words(2), earlier, edited, edited]))
+    return [{"id": number, "text": " ".join(text)} for number, text in enumerate(texts)]
+
+
 def contents(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 

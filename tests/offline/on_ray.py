@@ -11,14 +11,14 @@ from pathlib import Path
 
 import pytest
 
-from tests.offline.helpers import contents, write
-from tests.offline.test_near import ROWS
+from tests.offline.helpers import contents, edited_texts, write
 from torch_dedup import Containing, FileSource
 from torch_dedup.cli import main
 from torch_dedup.errors import SetupError
 from torch_dedup.offline import copy, inputs, near_stage, scan
 
 HEAD = "127.0.0.2:6379"
+ROWS = edited_texts()
 
 
 def write_data(folder):

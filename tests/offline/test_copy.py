@@ -156,6 +156,12 @@ def test_stop_iteration_in_a_key_is_an_error(data, tmp_path, row, threads):
     assert not (tmp_path / "o.jsonl").exists()
 
 
+def test_an_error_in_a_key_names_its_record(data, tmp_path):
+    with pytest.raises(ZeroDivisionError) as caught:
+        copy(data, tmp_path / "o.jsonl", lambda row: 1 / (row["id"] - 500), threads=2)
+    assert f"b.jsonl.gz: {{id: 500, text: {json.dumps(ROWS[500]['text'])}}}" in caught.value.__notes__[0]
+
+
 @pytest.mark.parametrize("key", ["data", lambda row: row["data"]])
 def test_rows_whose_digests_collide_are_all_kept(tmp_path, monkeypatch, key):
     shrink(monkeypatch.setattr)

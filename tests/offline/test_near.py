@@ -1,43 +1,21 @@
-import random
 from collections import Counter
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from tests.offline.helpers import contents, shrink, write
-from torch_dedup import Containing, FileSource
+from tests.offline.helpers import contents, edited_texts, shrink, write
+from torch_dedup import Containing, DedupIterableDataset, FileSource
 from torch_dedup.hashing.sketches import similarity, sketch_values
-from torch_dedup.index.rules import make_rule
 from torch_dedup.offline import copy, near_stage, plot, scan
 from torch_dedup.offline.differences import differences
-from torch_dedup.sources.chunks import RecordChunk
-from torch_dedup.sources.keys import fingerprints
 
-
-def make_rows(count=450):
-    """Fresh texts, texts on a template, short ones, copies, and edits of any earlier text."""
-    draw, texts = random.Random(0), []
-
-    def words(number):
-        return [f"w{draw.randrange(5000)}" for _ in range(number)]
-
-    template = words(40)
-    for _ in range(count):
-        earlier = draw.choice(texts or [template])
-        place = draw.randrange(len(earlier))
-        edited = earlier[:place] + words(1) + earlier[place + 1 :]
-        texts.append(draw.choice([words(50), template + words(9), words(2), earlier, edited, edited]))
-    return [{"id": number, "text": " ".join(text)} for number, text in enumerate(texts)]
-
-
-ROWS = make_rows()
+ROWS = edited_texts()
 
 
 def streamed(rows, threshold):
     """What one pass over the rows, in order, keeps."""
-    verdict = make_rule(near=threshold).admit(fingerprints(RecordChunk(rows), "text", True), len(rows))
-    return [rows[row] for row in verdict.kept]
+    return list(DedupIterableDataset(rows, key="text", near=threshold))
 
 
 @pytest.fixture
@@ -51,7 +29,7 @@ def data(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("threshold", "key"), [(0.6, "text"), (0.8, lambda row: row["text"])])
 def test_a_copy_keeps_what_one_pass_does_with_or_without_the_sorting_out(data, tmp_path, monkeypatch, threshold, key):
     excluded = [row for row in ROWS if row["text"] == ROWS[0]["text"]]
-    kept = streamed([row for row in ROWS if row not in excluded], threshold)
+    kept = list(DedupIterableDataset(data, key=key, near=threshold, exclude=excluded))
     report = copy(data, tmp_path / "a", key, near=threshold, exclude=excluded, threads=2)
     assert list(FileSource(tmp_path / "a")) == kept
     distinct = len({row["text"] for row in ROWS}) - 1

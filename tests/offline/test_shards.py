@@ -1,3 +1,4 @@
+import glob
 import io
 import json
 import tarfile
@@ -94,6 +95,14 @@ def test_datasets_loads_the_shards(tmp_path, to):
     assert load_dataset(str(tmp_path / "out"), split="train", cache_dir="cache").to_list() == KEPT
 
 
+def test_partitioned_parquet_reads_as_it_did(tmp_path):
+    table = pa.table({"text": ["a", "b", "a", "c"], "lang": ["de", "en", "en", "en"]})
+    pq.write_to_dataset(table, "data", partition_cols=["lang"])
+    copy("data", "out", "text")
+    assert pq.read_table("out").to_pylist() == list(FileSource("out")) == table.take([0, 1, 3]).to_pylist()
+    assert len(glob.glob("out/**/*.parquet", recursive=True, include_hidden=True)) == 2
+
+
 def test_converted_shards_share_one_schema(tmp_path):
     write(tmp_path / "data/a.jsonl", [{"n": 1, "note": None}])
     write(tmp_path / "data/b.jsonl", [{"n": 0.5, "note": "x"}])
@@ -139,6 +148,14 @@ def test_overwrite_replaces_an_earlier_copy_whole_and_nothing_else(tmp_path):
     assert contents(tmp_path / "out") == before and list(FileSource("data")) == ROWS
     copy(second, "out", overwrite=True)
     assert list(FileSource("out")) == ROWS[450:] and (tmp_path / "out/README.md").exists()
+
+
+def test_no_input_is_overwritten_through_a_link(tmp_path):
+    spread(tmp_path / "data", ["en/a.jsonl"])
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/en").symlink_to(tmp_path / "data/en")
+    with pytest.raises(SetupError, match="one of the inputs"):
+        copy("data", "out", "text", overwrite=True)
 
 
 def test_inputs_that_would_share_a_shard_are_refused(tmp_path):

@@ -80,13 +80,13 @@ def copy(
         Exclusions(exclude, key, sample), sketches=near is not None, checks=True, schema=target.needs_schema
     )
     identity = inputs.identity(sample, wanted.exclusions.identity, near, target.identity)
-    with open_job(target.work, identity, threads, ray, progress) as job:
-        try:
+    try:
+        with open_job(target.work, identity, threads, ray, progress) as job:
             return _copy(job, inputs, wanted, near, target)
-        except (DigestError, SourceError):
-            if len(inputs.spans) <= 1:  # A larger job's work is kept, since the error may be a store's outage.
-                target.work.remove_all()
-            raise
+    except (DigestError, SourceError):
+        if len(inputs.spans) <= 1:  # A larger job's work is kept, since the error may be a store's outage.
+            target.work.remove_all()
+        raise
 
 
 def _copy(job: Job, inputs: Inputs, wanted: Wanted, near: float | None, target: SingleFile | Shards) -> CopyReport:

@@ -124,7 +124,8 @@ class LocalFolder(Folder):
         return "directory" if os.path.isdir(self.path(name)) else "file" if os.path.exists(self.path(name)) else None
 
     def names(self) -> list[str]:
-        paths = (os.path.join(folder, name) for folder, _, names in os.walk(self.location) for name in names)
+        tree = os.walk(self.location, followlinks=True)  # A file behind a link can be overwritten too.
+        paths = (os.path.join(folder, name) for folder, _, names in tree for name in names)
         return [os.path.relpath(path, self.location) for path in paths]
 
     def publish(self, name: str, folder: Folder, new_name: str) -> None:

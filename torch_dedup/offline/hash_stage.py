@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from torch_dedup.errors import DigestError
 from torch_dedup.hashing import Key, digest_batch, digest_records, key_columns
 from torch_dedup.hashing.format import CHECK_SEED
-from torch_dedup.hashing.normalize import NormalizedText
 from torch_dedup.hashing.sketches import SKETCH_BYTES, sketch_keys
 from torch_dedup.offline.exchange import MOST_BUCKETS, Block, Exchange, Spill, bucket_of, make_rows
 from torch_dedup.offline.exclusions import Exclusions, Matches
 from torch_dedup.offline.hints import digests_without
 from torch_dedup.offline.inputs import Inputs, Layout
 from torch_dedup.offline.job import Job, Task
+from torch_dedup.offline.previews import preview
 from torch_dedup.offline.schemas import as_batch, unify
 from torch_dedup.sources.chunks import ArrowChunk, Chunk, RecordChunk, sample_columns, samples_only
 from torch_dedup.sources.keys import encoded_keys
@@ -102,7 +102,7 @@ def _hash_span(inputs: Inputs, wanted: Wanted, buckets: int, task: Task, span: i
             bad_lines += chunk.bad_lines
             piece_rows[-1] += len(chunk)
             if len(chunk):
-                hasher.add(chunk, inputs.key)
+                hasher.add(chunk, inputs.key, file.path)
                 schemas = [unify([*schemas, as_batch(chunk).schema])] if whole else schemas
     schema = unify(schemas).serialize().to_pybytes() if schemas else None
     without = [spill.finish() for spill in hasher.without]
@@ -118,10 +118,10 @@ class _Hasher:
         self.without = [Spill(task, buckets) for _ in wanted.without]
         self.matches = Matches()
 
-    def add(self, chunk: Chunk, key: Key) -> None:
+    def add(self, chunk: Chunk, key: Key, path: str) -> None:
         wanted = self._wanted
         try:
-            keys, field = _decode_keys(chunk, key)
+            keys, field = _decode_keys(chunk, key, path)
             digests = keys.digests(field)
         except DigestError:
             chunk.digests(key)  # The reader's own error names the file and the line.
@@ -139,12 +139,19 @@ class _Hasher:
             spill.add(partial_digests.view(_DIGEST), bucket_of(partial_digests, self._buckets))
 
 
-def _decode_keys(chunk: Chunk, key: Key) -> tuple[Chunk, Key]:
+def _decode_keys(chunk: Chunk, key: Key, path: str) -> tuple[Chunk, Key]:
     """A chunk and a key with the same digests, which can be hashed again without parsing or calling again."""
     chunk = chunk.keyed(key)
-    if callable(key) and not isinstance(key, NormalizedText):
-        return RecordChunk([(key(record),) for record in chunk.records()]), 0
-    return chunk if isinstance(chunk, ArrowChunk) else RecordChunk(chunk.records()), key
+    if not callable(key) or hasattr(key, "arrow"):
+        return chunk if isinstance(chunk, ArrowChunk) else RecordChunk(chunk.records()), key
+    values = []
+    for record in chunk.records():
+        try:
+            values.append((key(record),))
+        except Exception as error:
+            error.add_note(f"The key raised this for a record of {path}: {preview(record, None)}")
+            raise
+    return RecordChunk(values), 0
 
 
 def _checks(chunk: Chunk, key: Key) -> NDArray[np.uint64]:

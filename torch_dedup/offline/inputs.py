@@ -13,7 +13,8 @@ import pyarrow as pa
 from xxhash import xxh3_64_hexdigest
 
 from torch_dedup.errors import SourceError
-from torch_dedup.hashing import ENCODING_VERSION, Key, check_key, describe_key
+from torch_dedup.hashing import ENCODING_VERSION, Key, check_key
+from torch_dedup.hashing.naming import describe_key_and_code
 from torch_dedup.offline.exchange import Block, Exchange, Integers, split
 from torch_dedup.offline.folders import Folder
 from torch_dedup.sources.chunks import Chunk
@@ -55,8 +56,8 @@ class Inputs:
 
     def identity(self, sample: Chunk | None, *options: Any) -> str:
         """Equal for two jobs only if one can take up the other's work."""
-        # A function is known only by its name, so what it makes of the first records must agree too.
-        key = describe_key(self.key), sample and sample.digests(self.key).tolist()
+        # A function also depends on what it refers to, so what it makes of the first records must agree too.
+        key = describe_key_and_code(self.key), sample and sample.digests(self.key).tolist()
         files = self.files, self.source.options.describe(), self.first_pieces.tolist(), self.spans
         return xxh3_64_hexdigest(ascii((files, key, options, _WORK_VERSION, ENCODING_VERSION, pa.__version__)).encode())
 

@@ -84,7 +84,7 @@ def open_job(work: Folder, identity: str, threads: int | None, ray: str | None, 
         resuming = folder.kind(_IDENTITY) is not None
         folder.write(_IDENTITY, identity.encode())
         yield Job(folder, cluster.run_on_ray if ray else partial(run_in_processes, workers), resuming, progress)
-        work.remove_all()
+    work.remove_all()  # NFS cannot remove the lock's file while it is open.
 
 
 def _attempt(

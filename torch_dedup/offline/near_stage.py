@@ -26,7 +26,7 @@ from torch_dedup.tables import DigestCounter
 
 _BAND = np.dtype([("key", "<u8"), ("position", "<i8")])
 _POSITION = np.dtype([("position", "<i8")])
-_FEW_RECORDS = 1 << 19  # So many fit one task's memory, which decides on them sooner than they could be sorted out.
+_FEW_RECORDS = 2_000_000  # So many fit one task's memory, which decides on them sooner than they could be sorted out.
 _BUCKET_ROWS = 1 << 16
 _STEP_ROWS = 1 << 14
 _SAMPLED_PAIRS = 4096

@@ -36,12 +36,16 @@ _COMPRESSORS: dict[str, Callable[[bytearray], bytes]] = {
 class Form(NamedTuple):
     format: str  # A reader's. Here "json" is one array, "arrow" is a stream, and "feather" has a footer.
     compression: str | None = None
+    in_folders: frozenset[str] = frozenset()  # Columns that stay in the folders' names, as in `lang=en/`.
 
 
 def form_of(file: DataFile, options: ReadOptions) -> Form:
-    """Two kinds of file go by each of the names .json and .arrow, and most programs read only one."""
+    """The form in which programs that read this file can read its shard."""
     format = file.format
-    if format in ("arrow", "json"):
+    if file.partition:
+        with open_bytes(file, options) as raw:
+            return Form(format, in_folders=frozenset(dict(file.partition)) - set(pq.read_schema(raw).names))
+    if format in ("arrow", "json"):  # Two kinds of file go by each of these names.
         with open_bytes(file, options) as raw:
             start = raw.read(4096)
         if format == "arrow":
@@ -60,7 +64,8 @@ def write(chunks: Iterable[Chunk], file: BinaryIO, form: Form, schema: pa.Schema
         batches: Iterator[pa.RecordBatch] = (as_batch(chunk) for chunk in chunks)
         if schema is None:
             first = next(batches)
-            schema, batches = first.schema, chain([first], batches)
+            stored = [name for name in first.schema.names if name not in form.in_folders]
+            schema, batches = (first.select(stored) if stored else first).schema, chain([first], batches)
         _TABLE_WRITERS[form.format]((conform(batch, schema) for batch in batches), sink, schema)
     if form.compression:
         sink.end_member()

@@ -1,5 +1,6 @@
 """The default executor: processes of this machine."""
 
+import gc
 import multiprocessing
 import os
 import select
@@ -65,6 +66,7 @@ def _pool(workers: int, function: Callable[[Any], Any]) -> Iterator[ProcessPoolE
 def _start(function: Callable[[Any], Any], watched: int, held: int) -> None:
     global _function
     _function = function
+    gc.freeze()  # A collection would write to every inherited object, and so copy its page.
     os.close(held)
     threading.Thread(target=_exit_when_readable, args=(watched,), daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to answer.

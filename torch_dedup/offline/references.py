@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from torch_dedup.arrays import int64_array
 from torch_dedup.offline.drops import DROP, Mask
-from torch_dedup.offline.exchange import Block, Exchange, Integers, Spill
+from torch_dedup.offline.exchange import Block, Exchange, Integers, Rows, Spill
 from torch_dedup.offline.inputs import Inputs, Layout
 from torch_dedup.offline.job import Job, Task
 from torch_dedup.printing import printable
@@ -86,13 +86,18 @@ def _write(
                     int64_array(rows["output_row"] - first_rows[kept_files]),
                 ]
                 if near:
-                    columns += pa.array(rows["similarity"].copy()), pa.array(rows["equal"].copy())
+                    columns += _near_columns(rows)
                 writer.write_batch(pa.RecordBatch.from_arrays(columns, schema=schema))
     return name
 
 
+# These two avoid `pa.array`, which imports pandas wherever it is installed.
+def _near_columns(rows: Rows) -> list[pa.Array]:
+    values = {pa.float32(): rows["similarity"].copy(), pa.bool_(): np.packbits(rows["equal"], bitorder="little")}
+    return [pa.Array.from_buffers(type, len(rows), [None, pa.py_buffer(data)]) for type, data in values.items()]
+
+
 def _text_array(texts: list[str]) -> pa.StringArray:
-    """`pa.array(texts)`, but that imports pandas wherever it is installed."""
     encoded = [text.encode() for text in texts]
     offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int32)
     return pa.StringArray.from_buffers(len(texts), pa.py_buffer(offsets), pa.py_buffer(b"".join(encoded)))

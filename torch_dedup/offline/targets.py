@@ -20,7 +20,8 @@ FORMS = {
     "jsonl.gz": Form("jsonl", "gzip"),
     "jsonl.zst": Form("jsonl", "zstd"),
 }
-# Hidden, since `datasets` takes every other file of a folder for data.
+# Hidden, since `datasets` takes every other file of a folder for data. DuckDB and Polars look into hidden folders
+# too, so its tables end in .pq, which `**/*.parquet` does not match.
 REFERENCES = ".dedup-refs"
 _MANIFEST = ".dedup-copy.json"
 _WORK = ".partial"
@@ -108,7 +109,7 @@ class Shards:
 
     def publish(self, work: Folder, shards: dict[int, str], references: list[str]) -> None:
         moves = {self._names[file]: name for file, name in shards.items()}
-        moves |= {f"{REFERENCES}/{number:05}.parquet": name for number, name in enumerate(references)}
+        moves |= {f"{REFERENCES}/{number:05}.pq": name for number, name in enumerate(references)}
         marker = UNFINISHED_COPY + self._names[0].removeprefix(_stem(self._names[0]))
         stale = self._list()[1] - set(moves) - {marker}
         self._put(work, _MANIFEST, json.dumps([*moves, *stale, marker]).encode())
