@@ -27,6 +27,7 @@ test-oldest: .venv/.oldest
 lint: .venv/.test
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 demo: .venv/.core

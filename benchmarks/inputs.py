@@ -19,12 +19,14 @@ def texts(count: int, size: int, duplicates: float = 0.0, seed: int = 0) -> pa.A
     return pa.Array.from_buffers(pa.large_string(), distinct, buffers).take(rng.permutation(rows))
 
 
-def race(*contenders: Callable[[], Any], rounds: int = 3) -> list[float]:
-    """The least wall time of each, in alternating runs."""
+def race(
+    *contenders: Callable[[], Any], rounds: int = 3, clock: Callable[[], float] = time.perf_counter
+) -> list[float]:
+    """The least time of each, in alternating runs."""
     best = [float("inf")] * len(contenders)
     for _ in range(rounds):
         for place, contender in enumerate(contenders):
-            started = time.perf_counter()
+            started = clock()
             contender()
-            best[place] = min(best[place], time.perf_counter() - started)
+            best[place] = min(best[place], clock() - started)
     return best

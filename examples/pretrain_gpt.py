@@ -1,12 +1,15 @@
-"""Pretrain a small GPT from Parquet: deduplicate documents, tokenize those that are kept, and pack them in blocks.
+"""Pretrain a small GPT on a mixture: deduplicate documents, tokenize those that are kept, and pack them in blocks.
 
     pip install tokenizers
-    python examples/pretrain_gpt.py ['data/*.parquet']
+    python examples/pretrain_gpt.py ['prose/*.parquet' 'code/*.parquet']
 
-The files need a "text" column. Without any, it trains on a part of Python's reference manual. Run it again to resume
-from run/pretrain_gpt, also in the middle of a document.
+The prose needs a "text" column, and the code a "content" column. Without any files, it trains on parts of Python's
+reference manual and standard library. Run it again to resume from run/pretrain_gpt, also in the middle of a document,
+and with other WEIGHTS if you like.
 """
 
+import bisect
+import inspect
 import os
 import sys
 from functools import partial
@@ -20,10 +23,12 @@ import torch
 from tokenizers import Tokenizer
 from torch import nn
 
-from torch_dedup import Blocks, DedupDataLoader, DedupIterableDataset
+from torch_dedup import Blocks, DedupDataLoader, DedupIterableDataset, Mix
 
 FOLDER = Path("run/pretrain_gpt")
 SEQ_LEN, BATCH_SIZE, WIDTH, HEADS = 64, 4, 32, 2
+WEIGHTS = {"prose": 0.7, "code": 0.3}  # Shares of the tokens, until a source runs dry.
+COLUMNS = {"prose": "text", "code": "content"}
 END_OF_TEXT = 50256  # The last of GPT-2's tokens.
 
 
@@ -46,32 +51,39 @@ class GPT(nn.Module):
         return self.head(hidden)
 
 
-def tokenize(tokenizer: Any, record: dict[str, str]) -> list[int]:
-    return [*tokenizer.encode(record["text"]).ids, END_OF_TEXT]
+def tokenize(tokenizer: Any, column: str, record: dict[str, str]) -> list[int]:
+    return [*tokenizer.encode(record[column]).ids, END_OF_TEXT]
 
 
-def make_loader(files: str | Path) -> DedupDataLoader:
+def make_loader(prose: str | Path, code: str | Path) -> DedupDataLoader:
     tokenizer = Tokenizer.from_pretrained("openai-community/gpt2")
     if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on. `transformers` may hold it at an earlier version.
         tokenizer = tokenizer.compile()
     dataset = DedupIterableDataset(
-        files, key="text", shuffle=True, transform=partial(tokenize, tokenizer), pack=Blocks(SEQ_LEN)
+        Mix({"prose": prose, "code": code}, WEIGHTS),
+        key=COLUMNS,
+        transform={name: partial(tokenize, tokenizer, column) for name, column in COLUMNS.items()},
+        shuffle=True,
+        pack=Blocks(SEQ_LEN),
     )
     return DedupDataLoader(dataset, batch_size=BATCH_SIZE, num_workers=2, wal_dir=FOLDER / "dedup")
 
 
-def write_sample() -> Path:
-    """Some of these topics contain the others."""
+def write_samples() -> tuple[Path, Path]:
+    """Some of these topics contain the others, and the module's functions have much in common."""
     names = ("compound", "for", "if", "try", "while", "with")
-    paragraphs = [paragraph for name in names for paragraph in topics[name].split("\n\n")]
-    pq.write_table(pa.table({"text": paragraphs}), FOLDER / "manual.parquet", row_group_size=100)
-    return FOLDER / "manual.parquet"
+    prose = [paragraph for name in names for paragraph in topics[name].split("\n\n")]
+    files = FOLDER / "manual.parquet", FOLDER / "code.parquet"
+    if not files[1].exists():
+        pq.write_table(pa.table({"text": prose}), files[0])
+        pq.write_table(pa.table({"content": inspect.getsource(bisect).split("\n\n")}), files[1])
+    return files
 
 
 def main() -> None:
     torch.manual_seed(0)
     FOLDER.mkdir(parents=True, exist_ok=True)
-    loader = make_loader(sys.argv[1] if len(sys.argv) > 1 else write_sample())
+    loader = make_loader(*sys.argv[1:] or write_samples())
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = GPT().to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
@@ -110,6 +122,7 @@ def main() -> None:
     progress["finished"] = True
     save()
     print(f"Trained on {progress['tokens']} tokens, from {loader.stats.unique} of {loader.stats.records} documents.")
+    print({name: stats.tokens for name, stats in loader.source_stats.items()})
 
 
 if __name__ == "__main__":

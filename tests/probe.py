@@ -1,5 +1,6 @@
 """A model with one weight a record, which counts how often it was trained on that record."""
 
+import json
 import logging
 import os
 import random
@@ -15,11 +16,12 @@ from fsspec.implementations.local import LocalFileOpener
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, get_worker_info
 
-from torch_dedup import Blocks, DedupCallback, DedupIterableDataset, TokenBudget
+from torch_dedup import Blocks, Containing, DedupCallback, DedupIterableDataset, Mix, TokenBudget
 
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+MISTAKES = ["a new column", "another key", "augmentation", "StopIteration"]
 SLOTS = 8  # Weights for each record, when its tokens are counted.
 
 
@@ -102,7 +104,7 @@ class Fuse:
         return self.action() if self.calls == 0 else None
 
 
-def lane_share(records):
+def worker_share(records):
     info = get_worker_info()
     worker, workers = (info.id, info.num_workers) if info else (0, 1)
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
@@ -110,7 +112,7 @@ def lane_share(records):
 
 
 def in_a_new_order(records):
-    share = lane_share(records)
+    share = worker_share(records)
     random.SystemRandom().shuffle(share)
     return share
 
@@ -134,6 +136,8 @@ class Scenario:
     embed: object = "auto"
     kill: tuple[str, int, int] | None = None  # Where, at which call, and on which rank.
     options: dict = field(default_factory=dict)
+    variant: int = 0  # Seeds what a source may change between launches: weights, orders, which file has a record.
+    mistake: str | None = None  # One of MISTAKES.
 
     @property
     def records(self):
@@ -152,23 +156,95 @@ class Scenario:
         if not (self.folder / "data.parquet").exists():
             pq.write_table(pa.table({"id": self.records}), self.folder / "data.parquet", row_group_size=7)
 
-    def dataset(self, fuse=None):
-        records = self.records
+    def deal_into_files(self):
+        """Files are added, renamed and replaced. One that keeps its size also keeps its time."""
+        rng, folder = random.Random(self.variant), self.folder / "files"
+        folder.mkdir(exist_ok=True)
+        paths = sorted(folder.iterdir())
+        if not paths:
+            for index in range(4):
+                _write_ids(folder / f"{index}.jsonl", self.records[index::4])
+        elif (change := rng.randrange(4)) == 0:
+            _write_ids(folder / f"{self.variant}.jsonl", rng.sample(self.records, 20))
+        elif change == 1:
+            rng.choice(paths).rename(folder / f"{self.variant}.jsonl")
+        elif change == 2:
+            first, second = rng.sample(paths, 2)
+            (head, *rest), (other_head, *other_rest) = (path.read_text().splitlines(True) for path in (first, second))
+            for path, lines in ((first, [other_head, *rest]), (second, [head, *other_rest])):
+                before = path.stat()
+                path.write_text("".join(lines))
+                os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    def _source(self):
+        """The source, and the options that it needs."""
+        records, rng = self.records, random.Random(self.variant)
+        rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        if self.source == "mix":
+            sources = {
+                "list": [{"id": record} for record in records[::2]],
+                "stream": partial(worker_share, [{"id": record} for record in records[1::2]]),
+                "files": self.folder / "data.parquet",
+            }
+            names = rng.sample(list(sources), 3)
+            weights = {name: rng.random() + 0.05 for name in names}
+            return Mix({name: sources[name] for name in names}, weights), {"shuffle": True}
+        if self.source == "near":  # Copies of a record differ in one word of 100. Two more hold a benchmark's items.
+            texts = [{"id": record, "text": _words(record, 99) + f" copy{n}"} for n, record in enumerate(records)]
+            texts += [{"id": 0, "text": _words(-n, 99)} for n in (10**6, 10**7)]
+            exclude = Containing([_words(-n, 30) for n in (10**6, 10**7)])
+            return texts, {"key": "text", "near": 0.7, "exclude": exclude, "shuffle": True}
+        if self.source == "by rank":
+            return rng.choice([records[rank::ranks], random.Random(rank).sample(records, len(records))]), {}
         source = {
             "list": records,
             "shuffled": records,
-            "stream": partial(lane_share, records),
+            "rows": [{"id": record} for record in records],
+            "stream": partial(worker_share, records),
             "unseeded": partial(in_a_new_order, records),
             "unsharded": partial(list, records),
             "parquet": self.folder / "data.parquet",
+            "files": self.folder / "files",
         }[self.source]
+        options = {"shuffle": self.source in ("shuffled", "parquet") or (self.source == "files" and self.distinct % 2)}
+        return source, options
+
+    def dataset(self, fuse=None):
+        source, options = self._source()
+        if self.mistake == "a new column":
+            source = [{**row, "score": 1} for row in source]
+        elif self.mistake == "another key":
+            options["key"] = lambda row: -row["id"]
+        elif self.mistake is not None:
+            source = _Faulty(source, self.mistake)
         pack = {None: None, "blocks": Blocks(3), "budget": TokenBudget(4 * self.batch_size)}[self.pack]
-        transform = partial(_prepare, fuse, self.pack is not None)
-        shuffle = self.source in ("shuffled", "parquet")
-        return DedupIterableDataset(source, transform=transform, shuffle=shuffle, pack=pack)
+        return DedupIterableDataset(source, transform=partial(_prepare, fuse, pack is not None), pack=pack, **options)
 
     def result(self):
         return torch.load(self.folder / "result.pt")
+
+
+def _write_ids(path, records):
+    path.write_text("".join(json.dumps({"id": record}).ljust(12) + "\n" for record in records))
+
+
+def _words(seed, count):
+    rng = random.Random(seed)
+    return " ".join(str(rng.randrange(10**6)) for _ in range(count))
+
+
+@dataclass
+class _Faulty:
+    rows: list
+    mistake: str
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        if self.mistake == "StopIteration" and index == len(self.rows) - 9:
+            raise StopIteration
+        return {**self.rows[index], "noise": random.random()} if self.mistake == "augmentation" else self.rows[index]
 
 
 def _prepare(fuse, tokenize, record):

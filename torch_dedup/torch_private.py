@@ -6,17 +6,14 @@ from typing import Any
 
 import torch
 
-from torch_dedup.errors import SetupError
+from torch_dedup.required import missing_name
 
 
 def _get(owner: Any, name: str) -> Any:
     try:
         return getattr(import_module(owner) if isinstance(owner, str) else owner, name)
     except (ImportError, AttributeError) as error:
-        raise SetupError(
-            f"torch {torch.__version__} lacks {name}, which torch_dedup relies on. Upgrade torch_dedup, or install "
-            "a torch that its README lists."
-        ) from error
+        raise missing_name(torch, name) from error
 
 
 def prefixed_store(prefix: str) -> Any:

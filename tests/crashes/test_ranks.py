@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Subset
 
-from tests.probe import QUIET, Fuse, Probe, Scenario, ValidatingProbe, check, lane_share, pl, train, with_duplicates
+from tests.probe import QUIET, Fuse, Probe, Scenario, ValidatingProbe, check, pl, train, with_duplicates, worker_share
 from tests.processes import Job, free_port
 from torch_dedup import DedupCallback, DedupDataLoader, DedupIterableDataset, FileSource
 from torch_dedup.errors import PeerError, SetupError
@@ -106,7 +106,7 @@ def uneven_layouts():
     assert ranks[0] == ranks[1] and sorted(set(flat(ranks[1:]))) == list(range(101))
     assert len(flat(ranks[1:])) == 102 and loader.stats.repeated == 1
 
-    loader = DedupDataLoader(DedupIterableDataset(records, exclude=partial(lane_share, range(20))), batch_size=9)
+    loader = DedupDataLoader(DedupIterableDataset(records, exclude=partial(worker_share, range(20))), batch_size=9)
     assert set(flat(everyone([batch.tolist() for batch in loader]))) == set(range(20, 101))
 
     endless = partial(itertools.cycle, [0, 1]) if rank == 0 else partial(itertools.count, 10**6 * rank)
@@ -224,7 +224,7 @@ def with_fabric_and_fsdp(folder, resume):
     model = torch.nn.Embedding(96, 1, _weight=torch.zeros(96, 1))
     fully_shard(model, mesh=init_device_mesh("cpu", (dist_size(),)))
     optimizer = torch.optim.SGD(model.parameters(), lr=dist_size())
-    dataset = DedupIterableDataset(partial(lane_share, with_duplicates(96)))
+    dataset = DedupIterableDataset(partial(worker_share, with_duplicates(96)))
     loader = fabric.setup_dataloaders(DedupDataLoader(dataset, batch_size=4, wal_dir=folder / "dedup"))
     if resume:
         dcp.load({"model": model, "data": loader}, checkpoint_id=folder / "sharded")

@@ -132,11 +132,13 @@ def test_a_killed_pretraining_run_trains_on_every_token_of_every_distinct_docume
     # Each " word" is one token, and one more ends the document.
     lengths = range(30, 70)
     texts = [" word" * length for length in [*lengths, *lengths[::2]]]
-    pq.write_table(pa.table({"text": texts}), tmp_path / "data.parquet", row_group_size=8)
+    pq.write_table(pa.table({"text": texts[:30]}), tmp_path / "prose.parquet", row_group_size=8)
+    pq.write_table(pa.table({"content": texts[30:]}), tmp_path / "code.parquet", row_group_size=8)
+    files = "prose.parquet", "code.parquet"
 
-    kill("pretrain_gpt", tmp_path, "*.parquet", kill_at=6)
-    output, steps = run("pretrain_gpt", tmp_path, "*.parquet")
+    kill("pretrain_gpt", tmp_path, *files, kill_at=6)
+    output, steps = run("pretrain_gpt", tmp_path, *files)
     assert "Resuming at step 5." in output
     assert f"Trained on {sum(lengths) + len(lengths)} tokens, from 40 of 60 documents." in output
-    assert steps in (3, 4)
-    assert "Nothing is left" in run("pretrain_gpt", tmp_path, "*.parquet")[0]
+    assert steps == 3
+    assert "Nothing is left" in run("pretrain_gpt", tmp_path, *files)[0]

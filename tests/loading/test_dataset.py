@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from tests.probe import lane_share, with_duplicates
+from tests.probe import with_duplicates, worker_share
 from torch_dedup import DedupIterableDataset
 from torch_dedup.errors import DigestError, SetupError, SourceError
 from torch_dedup.sources.base import Shard
@@ -139,7 +139,7 @@ def test_a_source_that_reuses_one_buffer_is_refused():
 def test_a_dataset_made_inside_a_worker_is_refused():
     class Outer(IterableDataset):
         def __iter__(self):
-            return iter(DedupIterableDataset(partial(lane_share, RECORDS)))
+            return iter(DedupIterableDataset(partial(worker_share, RECORDS)))
 
     with pytest.raises(SetupError, match="made inside a DataLoader worker"):
         list(DataLoader(Outer(), num_workers=2))

@@ -18,7 +18,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from tests.loading.test_loader import ALL, RECORDS, flat, make, resumed, saved, train
-from tests.probe import QUIET, Probe, ValidatingProbe, lane_share
+from tests.probe import QUIET, Probe, ValidatingProbe, worker_share
 from torch_dedup import Blocks, DedupDataLoader, DedupIterableDataset, FileSource, TokenBudget, digest
 from torch_dedup.errors import SetupError, SourceError
 from torch_dedup.loading import plain_passes
@@ -361,7 +361,9 @@ def test_skipped_lines_are_counted_once_across_a_resume(tmp_path):
 )
 @pytest.mark.parametrize("drop_last", [False, True])
 def test_a_sized_loader_has_its_true_length(workers, options, drop_last):
-    loader = make(partial(lane_share, RECORDS), 7, {"sized": True, **options}, num_workers=workers, drop_last=drop_last)
+    loader = make(
+        partial(worker_share, RECORDS), 7, {"sized": True, **options}, num_workers=workers, drop_last=drop_last
+    )
     assert [len(loader)] * 2 == [sum(1 for _ in loader) for _ in range(2)]
 
 

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from tests.loading.test_loader import flat, make, resumed, saved, train
-from tests.probe import lane_share, with_duplicates
+from tests.probe import with_duplicates, worker_share
 from torch_dedup import FileSource
 from torch_dedup.errors import SetupError, SourceError
 
@@ -73,7 +73,7 @@ class Stateful(IterableDataset):
         self.position, self.read, self.state = 0, 0, state
 
     def __iter__(self):
-        share, start, self.position = lane_share(RECORDS), self.position, 0
+        share, start, self.position = worker_share(RECORDS), self.position, 0
         for index in range(start, len(share)):
             self.at, self.read = index + 1, self.read + 1
             yield share[index]

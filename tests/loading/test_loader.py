@@ -14,7 +14,7 @@ import pytest
 import torch
 from torch.utils.data import ChainDataset, IterableDataset, get_worker_info
 
-from tests.probe import lane_share, with_duplicates
+from tests.probe import with_duplicates, worker_share
 from torch_dedup import DedupDataLoader, DedupIterableDataset, Stats, forking
 from torch_dedup.errors import LogError, SetupError
 
@@ -51,7 +51,7 @@ def resumed(state, *arguments, **options):
 
 
 def shuffled_by_the_global_generator():
-    share = lane_share(RECORDS)
+    share = worker_share(RECORDS)
     random.shuffle(share)
     return share
 
@@ -260,7 +260,7 @@ def fail_on_77(record):
 @pytest.mark.parametrize("where", ["source", "key", "transform", "collate_fn"])
 def test_an_exception_reaches_the_user_with_its_traceback(where, workers):
     loader = make(
-        (lambda: map(fail_on_77, lane_share(ALL))) if where == "source" else ALL,
+        (lambda: map(fail_on_77, worker_share(ALL))) if where == "source" else ALL,
         dataset={where: fail_on_77} if where in ("key", "transform") else {},
         num_workers=workers,
         collate_fn=(lambda batch: torch.tensor([*map(fail_on_77, batch)])) if where == "collate_fn" else None,

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from tests.loading.test_fast_resume import parquet
 from tests.loading.test_loader import ALL, flat, make, resumed, saved, train
 from tests.loading.test_recipes import tokens
-from tests.probe import lane_share
+from tests.probe import worker_share
 from torch_dedup import Blocks, Containing, DedupIterableDataset, Mix, Steps
 from torch_dedup.errors import LogError, SetupError
 
@@ -50,7 +50,7 @@ def test_weights_apply_after_what_is_dropped_and_change_at_a_resume(tmp_path, ca
 
 def test_with_packing_the_shares_are_of_tokens():
     mix = Mix(
-        {"long": [[n] * 50 for n in range(1, 400)], "short": partial(lane_share, [[-n] * 3 for n in range(1, 5000)])}
+        {"long": [[n] * 50 for n in range(1, 400)], "short": partial(worker_share, [[-n] * 3 for n in range(1, 5000)])}
     )
     loader = make(mix, 4, {"pack": Blocks(32)}, num_workers=2)
     assert Counter(token > 0 for token in flat(tokens(loader, 50))) == {True: 3200, False: 3200}

@@ -9,11 +9,11 @@ from torch_dedup.hashing import arrow_layout as layout
 from torch_dedup.hashing.arrow_values import BINARY_TYPES, TEXT_TYPES, encode_array
 from torch_dedup.hashing.format import MAX_DEPTH, too_deep
 from torch_dedup.hashing.frames import running_total
-from torch_dedup.hashing.normalize import NormalizedText, not_text
+from torch_dedup.hashing.text_form import TextForm, not_text
 from torch_dedup.hashing.text_kernels import normalize_texts
 
 
-def normalize_rows(rows: Any, key: NormalizedText) -> Any:
+def normalize_rows(rows: Any, key: TextForm) -> Any:
     if isinstance(rows, pa.Table | pa.ChunkedArray):
         chunks = rows.to_batches() if isinstance(rows, pa.Table) else rows.chunks
         return pa.chunked_array([normalize_rows(chunk, key) for chunk in chunks] or [pa.nulls(0)])
@@ -30,7 +30,7 @@ def normalize_rows(rows: Any, key: NormalizedText) -> Any:
     return _normalize(array, key, 0)
 
 
-def _normalize(array: Any, key: NormalizedText, depth: int) -> Any:
+def _normalize(array: Any, key: TextForm, depth: int) -> Any:
     kind = array.type
     if depth > MAX_DEPTH:
         raise too_deep()
@@ -75,7 +75,7 @@ def _holds_text(kind: Any) -> bool:
     return kind in TEXT_TYPES or any(_holds_text(kind.field(index).type) for index in range(kind.num_fields))
 
 
-def _normalize_text(array: Any, key: NormalizedText) -> Any:
+def _normalize_text(array: Any, key: TextForm) -> Any:
     texts = normalize_texts(encode_array(array), key)
     offsets = running_total(texts.sizes)
     buffers = [layout.validity(array), pa.py_buffer(offsets), pa.py_buffer(texts.owners[0][: offsets[-1]])]

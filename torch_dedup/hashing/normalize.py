@@ -1,7 +1,6 @@
 """A ready key for text that differs only in Unicode form, letter case or white space."""
 
 import dataclasses
-import unicodedata
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any, Literal
@@ -11,6 +10,7 @@ import numpy as np
 from torch_dedup.errors import DigestError
 from torch_dedup.hashing.format import MAX_DEPTH, too_deep
 from torch_dedup.hashing.keys import Field, key_fields, pick
+from torch_dedup.hashing.text_form import TextForm, not_text
 from torch_dedup.hashing.values import fields_of
 
 
@@ -45,13 +45,7 @@ def normalized_text(
     return NormalizedText(key_fields(field), form, case, whitespace)
 
 
-@dataclasses.dataclass(frozen=True)
-class NormalizedText:
-    fields: tuple[Field, ...] | None
-    unicode: Literal["NFKC", "NFC"] | None
-    case: bool
-    whitespace: bool
-
+class NormalizedText(TextForm):
     @property
     def options(self) -> str:
         return f"unicode={self.unicode or False}, case={self.case}, whitespace={self.whitespace}"
@@ -74,16 +68,6 @@ class NormalizedText:
 
         return normalize_rows(batch, self)
 
-    def fold(self, text: str) -> str:
-        """Takes away the differences of form and case."""
-        if self.unicode:
-            text = unicodedata.normalize(self.unicode, text)
-        if self.case:
-            text = text.casefold()
-            if self.unicode:  # Folding can leave a letter and its accent apart.
-                text = unicodedata.normalize(self.unicode, text)
-        return text
-
     def _normalize(self, value: Any, depth: int) -> Any:
         if isinstance(value, str):
             text = self.fold(value)
@@ -103,10 +87,3 @@ class NormalizedText:
         if isinstance(value, list | tuple) and not set(map(type, value)) <= {int, float}:
             return [self._normalize(item, depth + 1) for item in value]
         return value
-
-
-def not_text() -> DigestError:
-    return DigestError(
-        "normalized_text found bytes, not text. Decode them in the source, or in a key function: "
-        'key=lambda record: normalized_text()(record["txt"].decode()).'
-    )
