@@ -38,6 +38,7 @@ def train_in_a_plain_loop(scenario):
         num_workers=scenario.workers,
         wal_dir=None if scenario.embed == "auto" else scenario.folder / "dedup",
     )
+    loader.commit(0)  # A checkpoint may come before the first optimizer step.
     gradient = torch.zeros(len(scenario.expected()), dtype=torch.long)
     run = {"counts": gradient.clone(), "batches": 0, "passes": 0, "repeated": 0}
     if saved := max(scenario.folder.glob("*.ckpt"), key=lambda path: int(path.stem), default=None):

@@ -76,7 +76,7 @@ def kill_from_outside(job, victim, scenario, rng):
 
 
 def soak_one(seed, most_kills, trainer=None):
-    """Trains one scenario to its end, on a new topology and a disturbed source after each kill, and returns the counts."""
+    """Trains one scenario to its end, with a new topology and a disturbed source after each kill."""
     rng, counts = random.Random(seed), Counter(scenarios=1)
     trainer = trainer or rng.choice(list(TRAINERS))
     with tempfile.TemporaryDirectory() as folder:
@@ -90,7 +90,11 @@ def soak_one(seed, most_kills, trainer=None):
                 launch.deal_into_files()
             if scenario.source == "rows" and counts["kills"]:
                 counts[f"mistakes: {try_a_mistake(TRAINERS[trainer], launch, rng.choice(MISTAKES))}"] += 1
-            where = rng.choice(INSIDE + OUTSIDE * 2) if counts["kills"] < most_kills else None
+            where = (
+                rng.choice(INSIDE + OUTSIDE * 2 if counts["kills"] else INSIDE)
+                if counts["kills"] < most_kills
+                else None
+            )
             if where in INSIDE:
                 rank = 0 if where in ("log", "writing") else rng.randrange(ranks)
                 launch.kill = where, rng.randint(1, 60 if where == "transform" else 8), rank
