@@ -96,7 +96,7 @@ def speed(name: str, texts: list[str]) -> Row:
     rates = {peer: rate(peer, texts[::30]) for peer in peers}
     fastest = max(rates, key=rates.get)
     rates[fastest] = rate(fastest, texts)
-    ratio, figures = ours / rates[fastest], ", ".join(f"{peer} {value:.3g}" for peer, value in rates.items())
+    ratio, figures = ours / max(rates.values()), ", ".join(f"{peer} {value:.3g}" for peer, value in rates.items())
     return Row(work, f"{ours:.0f} MB/s", figures, f"{ratio:.1f}x", f"{bar}x", ratio >= bar)
 
 
@@ -155,7 +155,7 @@ def containing(pages: list[str], count: int, decon: str | None) -> Iterator[Row]
         texts = [f"{page[:2000]} {plant(words)} {page[2000:]}" for page, words in zip(pages, chosen, strict=True)]
         found = len(texts) - len(kept_rows(texts, exclude=benchmark))
         wanted = 0 if "template" in name else len(texts)
-        figures = f"{found:,} of {len(texts):,}", "", f"{found / len(texts):.0%}", f"{wanted / len(texts):.0%}"
+        figures = f"{found:,} of {len(texts):,}", "", f"{found / len(texts):.1%}", f"{wanted / len(texts):.0%}"
         yield Row(f"`Containing`, pages flagged: {name}", *figures, found == wanted)
 
     def compare(work: str, ours: float, name: str, peer: float, bar: int) -> Row:

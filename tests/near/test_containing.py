@@ -44,9 +44,10 @@ def test_items_are_found_verbatim_reformatted_and_with_a_word_changed(template):
     assert (items.item_count, items.without_shingles) == (5000, 0)
 
 
-def test_one_changed_word_hides_no_item_of_25_wherever_it_is():
-    questions = [f"which of the following is the best {rest}".split() for rest in sentences(0, 25, 18)]
-    items = Containing([" ".join(words) for words in questions])
+@pytest.mark.parametrize(("before", "start"), [("", "which of the following is the best"), (BEFORE, "what is")])
+def test_one_changed_word_hides_no_item_of_25_wherever_it_is(before, start):
+    questions = [f"{start} {rest}".split()[:25] for rest in sentences(0, 25, 25)]
+    items = Containing([" ".join([before, *words]) for words in questions])
     changed = [" ".join([*words[:place], "other", *words[place + 1 :]]) for place, words in enumerate(questions)]
     assert all(found(items, in_pages(changed)))
 

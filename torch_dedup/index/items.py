@@ -79,9 +79,10 @@ class ItemIndex:
             self._is_own[template_starts + place] = False
         self._is_own[_shared_ends(words, self._bounds)] = False
         own = np.bincount(owners[self._is_own], minlength=count)
-        # Fewer than five words could be anywhere, so those are never enough by themselves.
-        own_needed = np.where(own >= SHINGLE_WORDS, own - own // 5, SHINGLE_WORDS)
-        may_lack = SHINGLE_WORDS * ((lengths >= _LONG_ITEM) & ~all_template)  # As many as one changed word uncovers.
+        # One changed word uncovers up to five. A long item may lack those, also if a template takes a few of its words.
+        may_lack = SHINGLE_WORDS * ((lengths >= _LONG_ITEM) & ~all_template)
+        own_needed = own - np.maximum(own // 5, may_lack * (own >= _LONG_ITEM - SHINGLE_WORDS))
+        own_needed[own < SHINGLE_WORDS] = SHINGLE_WORDS  # Out of reach: so few words could be anywhere.
         # With fewer shingles an item is not worth checking: each covers five words, or more if the item repeats it.
         repeats = np.maximum(lengths - SHINGLE_WORDS + 1, 0) - np.bincount(items, minlength=count)
         shingles_needed = np.minimum(own_needed, own - may_lack) // SHINGLE_WORDS - repeats
