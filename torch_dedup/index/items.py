@@ -14,6 +14,7 @@ from xxhash import xxh3_64_hexdigest
 
 from torch_dedup.errors import SetupError
 from torch_dedup.hashing.frames import Frames, Ints, running_total
+from torch_dedup.hashing.native import prefetch
 from torch_dedup.hashing.words import (
     INTEGERS,
     SHINGLE_WORDS,
@@ -34,6 +35,7 @@ _TEMPLATE_SHARE, _FEWEST_SHARING, _MOST_SHARING = 0.01, 10, 100
 _RARE_SHARE = 0.1
 _LONG_ITEM = 25
 _SHINGLES_PER_CELL = 8
+_AHEAD = 64
 _PAIRS = 1 << 14
 _FORMS = {TEXT: "text", INTEGERS: "token IDs"}
 _U: Any = np.uint64
@@ -57,7 +59,7 @@ class ItemIndex:
         hashes = _shingles(words)[starts]
         self._shingle_at[starts] = self._shingles.setdefault(hashes, starts)
         # A Bloom filter, which is small enough to stay in the cache, spares the map nearly all of a record's shingles.
-        self._filter = np.zeros(1 << (len(starts) // _SHINGLES_PER_CELL).bit_length(), np.uint64)
+        self._filter = np.zeros(1 << (len(self._shingles) // _SHINGLES_PER_CELL).bit_length(), np.uint64)
         _fill_filter(hashes, self._filter)
 
         # Each item's distinct shingles, and how many items share each.
@@ -181,6 +183,8 @@ def _filter_rows(shingles: Hashes, word_bounds: Ints, cells: Hashes, bounds: Int
     count = 0
     for row in range(len(bounds) - 1):
         for place in range(word_bounds[row], word_bounds[row + 1] - SHINGLE_WORDS + 1):
+            ahead = shingles[_U(min(place + _AHEAD, len(shingles) - 1))]
+            prefetch(cells.ctypes.data + _U(8) * (ahead & _U(len(cells) - 1)))
             shingle = shingles[_U(count)] = shingles[_U(place)]
             count += _filter_bits(shingle) & ~cells[shingle & _U(len(cells) - 1)] == 0
         bounds[row + 1] = count
