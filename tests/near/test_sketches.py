@@ -11,7 +11,7 @@ import torch
 from tests.hashing.helpers import random_column
 from tests.near.model import jaccard, random_words, shingles_of, sketch_of, word_hash, words_of
 from torch_dedup import normalized_text
-from torch_dedup.errors import DigestError
+from torch_dedup.errors import DigestError, SourceError
 from torch_dedup.hashing import characters
 from torch_dedup.hashing.key_values import encode_records, encode_rows
 from torch_dedup.hashing.sketches import band_keys, similarity, sketch_keys, sketch_values
@@ -150,7 +150,7 @@ def test_a_key_function_is_called_once_and_its_errors_get_out():
     calls = []
     fingerprints(RecordChunk([TEXT, "b"]), lambda text: calls.append(text) or text, True)
     assert calls == [TEXT, "b"]
-    with pytest.raises(StopIteration):
+    with pytest.raises(SourceError, match="raised StopIteration"):
         fingerprints(RecordChunk([[1], []]), lambda items: next(iter(items)), True)
     with pytest.raises(DigestError, match="fields are: 'a'"):
         fingerprints(RecordChunk([{"a": 1}]), "text", True)
