@@ -9,6 +9,8 @@ OLDEST_TESTS := \
 	tests/ecosystem/test_webdataset.py \
 	tests/hashing/test_batches.py \
 	tests/hashing/test_start_up.py \
+	tests/hugging_face/test_accelerate.py \
+	tests/hugging_face/test_trainer.py \
 	tests/sources/test_file_parquet.py \
 	tests/sources/test_file_source.py \
 	tests/trainer/test_versions.py \
@@ -46,7 +48,7 @@ soak: .venv/.test
 
 .venv/.oldest: .venv/.test .ci/oldest-versions.txt
 	rm -rf $(OLDEST)
-	$(BIN)/pip install --quiet --no-deps --target $(OLDEST) --requirement .ci/oldest-versions.txt
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(OLDEST) --requirement .ci/oldest-versions.txt
 	touch $@
 
 .venv/.test .venv/.bench: .venv/.%: .venv/.core
