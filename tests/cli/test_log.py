@@ -46,7 +46,7 @@ def cli(run, capsys):
 
 def test_info_of_a_checkpoint(cli):
     out = cli("info", "run/last.ckpt")
-    for line in ("pass 0, step 2, global step 1", "records 5, duplicates 1", "4 digests, steps 0 to 1", KEY):
+    for line in ("pass 0, step 1, batch 2", "records 5, duplicates 1", "4 digests, steps 0 to 1", KEY):
         assert line in out
     [loader] = cli("info", "run/last.ckpt", "--json")["loaders"]
     assert loader["passes"] == [
@@ -169,7 +169,7 @@ def test_a_real_loaders_checkpoint_answers_for_each_record(cli, tmp_path):
     torch.save({"data": loader.state_dict()}, "real/last.pt")
     matches = cli("find", "real/last.pt", "--file", "lines.txt", "--json")["matches"]
     assert {f"line {match['row'] % 30}": match["step"] for match in matches} == steps
-    assert "pass 0, step 3" in cli("info", "real/last.pt")
+    assert "pass 0, step 3, batch 3" in cli("info", "real/last.pt")
     assert "intact; 1 good frame, 12 digests" in cli("verify", "real/last.pt")
 
 

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -5,12 +7,13 @@ import pytest
 import torch
 
 from tests.wal.helpers import KEY, resume, save, state
+from torch_dedup import DedupDataLoader, DedupIterableDataset, Mix
 from torch_dedup.errors import DigestError, SetupError
 from torch_dedup.hashing import describe_key, digest_records, normalized_text
 from torch_dedup.hashing.sketches import sketch_values
 from torch_dedup.log import log as log_module
 from torch_dedup.log import reader
-from torch_dedup.wal import Log, find, find_text
+from torch_dedup.wal import Log, find, find_text, show
 
 RECORDS = [{"id": n, "text": f"Line {n}", 'odd", name': n % 7} for n in range(10)]
 
@@ -120,3 +123,31 @@ def test_near_finds_a_similar_record_and_prefers_an_equal_one(tmp_path, monkeypa
         find_text(path, texts, near=80)
     with pytest.raises(DigestError, match="no sketches"):
         find(save(tmp_path / "b.pt", trained_on(RECORDS, "text")), RECORDS, near=0.8)
+
+
+def test_a_mixture_is_looked_up_with_the_key_of_each_source(tmp_path):
+    (tmp_path / "web.txt").write_text("a\nb\nc\nd\n")
+    mix = Mix({"web": tmp_path / "web.txt", "code": [{"content": text} for text in "WXYZ"]})
+    keys = {"web": "text", "code": normalized_text("content")}
+    loader = DedupDataLoader(DedupIterableDataset(mix, key=keys), 2, collate_fn=list, wal_dir=tmp_path / "dedup")
+    batches = []
+    for batch in loader:
+        batches.append(batch)
+        loader.commit()
+    loader.state_dict()
+    shown = show(tmp_path, 1, 2, mix, key=keys).records
+    assert [each.record for each in shown] == batches[1]
+    assert {(each.file and Path(each.file).name, each.row) for each in shown} == {("web.txt", 1), (None, 1)}
+    assert find(tmp_path, mix, key=keys).step.tolist() == [0, 1, 2, 3] * 2
+    with pytest.raises(DigestError, match="none in key="):
+        find(tmp_path, mix, key=dict.fromkeys(keys, first_word))
+    with pytest.raises(DigestError, match="must be a Mix"):
+        find(tmp_path, RECORDS, key=keys)
+
+
+def test_files_are_also_compared_as_version_1_did_if_it_began_the_log(tmp_path, monkeypatch):
+    pq.write_table(pa.table({"__key__": ["a", "b"], "text": ["kept", "new"]}), tmp_path / "a.parquet")
+    for flags, trained in ((0, [True, False]), (1, [False, False])):
+        monkeypatch.setattr(log_module, "OPTIMIZER_STEPS", flags)
+        checkpoint = save(tmp_path / "a.pt", trained_on([{"text": "kept"}], None))
+        assert find(checkpoint, tmp_path / "a.parquet").trained.tolist() == trained

@@ -4,6 +4,7 @@ import math
 import operator
 import warnings
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
@@ -88,6 +89,10 @@ class Log:
     def compacted_before(self) -> int:
         """Passes before this one hold only each digest's first commit."""
         return self._contents.compacted_before
+
+    @property
+    def began_in_version_1(self) -> bool:
+        return any(not frame.flags for frame, _ in islice(self._frames(0, math.inf), 1))
 
     @property
     def is_remote(self) -> bool:

@@ -36,7 +36,8 @@ class LoaderInfo:
     where: str  # The keys that lead to this loader's state in the checkpoint.
     key: str
     pass_index: int | None
-    step: int | None
+    step: int | None  # Batches on each rank.
+    optimizer_step: int | None
     global_step: int | None
     stats: dict[str, int]
     digests: int
@@ -107,6 +108,7 @@ def _loader_info(checkpoint: Folder, state: SavedState, search: Sequence[StrPath
         key=header.contents.key,
         pass_index=_whole(state.cursor.get("pass_index")),
         step=_whole(state.cursor.get("step")),
+        optimizer_step=_whole(state.cursor.get("optimizer_step", state.cursor.get("global_step"))),
         global_step=_whole(state.cursor.get("global_step")),
         stats={k: v for k, v in stats.items() if isinstance(v, int)} if isinstance(stats, dict) else {},
         digests=header.position.digests,

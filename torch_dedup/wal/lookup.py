@@ -17,10 +17,10 @@ from torch_dedup.log.reader import Block
 from torch_dedup.log.storage import StrPath
 from torch_dedup.printing import counted
 from torch_dedup.wal.audit import Progress, no_progress
-from torch_dedup.wal.records import as_records, matching_key, read_chunks
+from torch_dedup.wal.records import as_records, keyed_sources, matching_key, read_chunks
 
 if TYPE_CHECKING:
-    from torch_dedup.hashing import Key
+    from torch_dedup.wal.records import Keys
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ def find(
     path: StrPath,
     records: Iterable[Any] | StrPath,
     *,
-    key: "Key" = None,
+    key: "Keys" = None,
     near: float | None = None,
     search: Sequence[StrPath] = (),
     progress: Progress = no_progress,
@@ -52,23 +52,33 @@ def find(
     They are digested with the log's own key. Pass `key` if that is a function, or if the fields have other
     names here. With `near`, a record that was not trained on is also matched by one that is at least this similar.
     """
+    from torch_dedup.sources.file_source import FileSource
     from torch_dedup.sources.keys import fingerprints
 
     records = as_records(records)
+    logs = named_logs(path, search)
     files: dict[str, int] = {}
 
-    def forms(description: str) -> list[Fingerprints]:
-        matching = matching_key(description, key)
+    def read(source: Any, description: str) -> Fingerprints:
         parts, count = [], 0
-        for file, _, chunk in read_chunks(records):
-            if file is not None:
-                files.setdefault(file, count)
-            parts.append(fingerprints(chunk, matching, near is not None))
-            count += len(chunk)
-            progress(len(chunk))
-        return [Fingerprints.join(parts)]
+        for part, matching in keyed_sources(source, description, key):
+            for file, _, chunk in read_chunks(part):
+                if file is not None:
+                    files.setdefault(file, count)
+                parts.append(fingerprints(chunk, matching, near is not None))
+                count += len(chunk)
+                progress(len(chunk))
+        return Fingerprints.join(parts)
 
-    return replace(_look_up(named_logs(path, search), forms, near, progress, []), files=files)
+    def forms(description: str) -> list[Fingerprints]:
+        now = read(records, description)
+        # Version 1 compared some files otherwise: images with their paths, and records without their `__key__`.
+        if isinstance(records, FileSource) and any(log.began_in_version_1 for _, log in logs):
+            then = read(records.as_of_version_1(), description)
+            return [now, then] if len(then) == len(now) else [now]
+        return [now]
+
+    return replace(_look_up(logs, forms, near, progress, []), files=files)
 
 
 def find_text(

@@ -1,7 +1,8 @@
 """Reads the records that a user asks about, and digests them as a log did."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from torch_dedup.errors import DigestError
@@ -10,6 +11,8 @@ from torch_dedup.log.storage import StrPath
 if TYPE_CHECKING:
     from torch_dedup.hashing import Key
     from torch_dedup.sources.chunks import Chunk
+
+    Keys = Key | Mapping[str, Key]  # By source, for a `Mix`.
 
 
 def as_records(records: Iterable[Any] | StrPath) -> Any:
@@ -22,6 +25,22 @@ def as_records(records: Iterable[Any] | StrPath) -> Any:
     if is_path(records):
         return FileSource(records)
     return list(records) if isinstance(records, Iterator) else records
+
+
+def keyed_sources(records: Any, description: str, given: "Keys") -> list[tuple[Any, "Key"]]:
+    """The records, or each source of a mixture, with a key that makes the digests that the log holds."""
+    from torch_dedup.sources.mix import Mix
+
+    sources = records.sources if isinstance(records, Mix) else {"": records}
+    if not isinstance(given, Mapping):
+        return [(source, matching_key(description, given)) for source in sources.values()]
+    if given.keys() != sources.keys():
+        raise DigestError("key= is a dict, so the records must be a Mix with sources of those names.")
+    for key in given.values():
+        with suppress(DigestError):
+            matching_key(description, key)  # The log describes the key of only one source.
+            return [(source, given[name]) for name, source in sources.items()]
+    raise DigestError(f"The log's key is {description}, and none in key= is like it. Give the keys that the run had.")
 
 
 def read_chunks(records: Any) -> Iterator[tuple[str | None, int, "Chunk"]]:

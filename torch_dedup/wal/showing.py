@@ -11,10 +11,11 @@ from torch_dedup.errors import DigestError
 from torch_dedup.log.steps import read_steps
 from torch_dedup.log.storage import StrPath
 from torch_dedup.wal.audit import Progress, no_progress
-from torch_dedup.wal.records import as_records, matching_key, read_chunks
+from torch_dedup.wal.records import as_records, keyed_sources, read_chunks
 
 if TYPE_CHECKING:
     from torch_dedup.hashing import Key
+    from torch_dedup.wal.records import Keys
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ def show(
     stop: int,
     records: Iterable[Any] | StrPath,
     *,
-    key: "Key" = None,
+    key: "Keys" = None,
     search: Sequence[StrPath] = (),
     progress: Progress = no_progress,
 ) -> Shown:
@@ -54,7 +55,7 @@ def show(
         for step, digest in zip(trained.steps.tolist(), trained.digests.tolist(), strict=True):
             steps[digest].add(step)
         try:
-            located = _locate(list(steps), records, matching_key(description, key), progress)
+            located = _locate(list(steps), keyed_sources(records, description, key), progress)
         except DigestError as error:  # Another loader's key may still fit these records.
             failures.append(error)
             located = {}
@@ -67,7 +68,9 @@ def show(
     return Shown([record for *_, record in sorted(found, key=lambda each: each[:2])], missing)
 
 
-def _locate(digests: list[int], records: Any, key: "Key", progress: Progress) -> dict[int, tuple[str | None, int, Any]]:
+def _locate(
+    digests: list[int], sources: list[tuple[Any, "Key"]], progress: Progress
+) -> dict[int, tuple[str | None, int, Any]]:
     """The file, the row and the record, by the digest's place in the list."""
     from torch_dedup.tables import DigestMap
 
@@ -75,7 +78,8 @@ def _locate(digests: list[int], records: Any, key: "Key", progress: Progress) ->
     wanted.setdefault(np.array(digests, np.uint64), np.arange(len(digests)))
     waiting = np.ones(len(digests), bool)
     located: dict[int, tuple[str | None, int, Any]] = {}
-    for file, first_row, chunk in read_chunks(records) if digests else ():
+    chunks = ((key, *each) for source, key in sources for each in read_chunks(source))
+    for key, file, first_row, chunk in chunks if digests else ():
         numbers = wanted.get(chunk.digests(key))
         rows = np.flatnonzero((numbers >= 0) & waiting[numbers])
         rows = rows[np.unique(numbers[rows], return_index=True)[1]]

@@ -1,0 +1,33 @@
+"""`torch-dedup log` on what a real Trainer and a real Accelerator save."""
+
+import shutil
+
+import numpy as np
+
+from tests.hugging_face.test_accelerate import Loop
+from tests.hugging_face.test_trainer import ROWS, SIZE, train
+from torch_dedup import Steps, wal
+
+
+def test_the_steps_of_a_spike_are_shown_and_stay_skipped_after_a_prune(tmp_path):
+    options = {"gradient_accumulation_steps": 2, "num_train_epochs": 1, "save_strategy": "steps", "save_steps": 1}
+    batches = train(tmp_path, dedup={"embed": False}, **options).model.batches
+    spike = np.concatenate(batches[2:6]).tolist()
+    assert [each.record["input_ids"] for each in wal.show(tmp_path, 1, 3, ROWS).records] == spike
+    assert wal.info(tmp_path / "checkpoint-2").loaders[0].optimizer_step == 2
+    for _ in range(2):
+        for later in range(2, 5):
+            shutil.rmtree(tmp_path / f"checkpoint-{later}", ignore_errors=True)
+        dedup = {"embed": False, "exclude": Steps(tmp_path, 1, 3)}
+        counts = train(tmp_path, resume=tmp_path / "checkpoint-1", dedup=dedup, **options).model.trained()
+        assert counts == [int(record not in spike) for record in range(SIZE)]
+        pruned = wal.prune(tmp_path, delete=True, idle_days=0)
+        assert pruned.checkpoints == [str(tmp_path / f"checkpoint-{step}") for step in (1, 2)]
+        assert all(wal.verify(checkpoint).ok for checkpoint in pruned.checkpoints)
+
+
+def test_an_accelerators_checkpoint_is_read_and_kept(tmp_path):
+    loop = Loop(project_dir=str(tmp_path))
+    loop.epoch(lambda index: index != 2 or loop.accelerator.save_state(tmp_path / "saved"))
+    assert wal.verify(tmp_path / "saved").digests == 12
+    assert wal.prune(tmp_path).checkpoints == [str(tmp_path / "saved")]
