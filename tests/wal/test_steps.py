@@ -6,14 +6,21 @@ import signal
 import subprocess
 import sys
 import uuid
+from collections import defaultdict
 from pathlib import Path
 
+import lightning.pytorch as pl
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader
 
+from tests.probe import QUIET
 from tests.wal.helpers import KEY, flip, resume, save, segments, u64, write
+from torch_dedup import DedupCallback, DedupIterableDataset
 from torch_dedup.errors import DigestError, LogError, SetupError
 from torch_dedup.hashing import digest_records
 from torch_dedup.log import Steps
@@ -221,3 +228,33 @@ def test_find_tells_steps_of_version_1_from_optimizer_steps(tmp_path, monkeypatc
     found = find(save(tmp_path / "a.pt", log), [4, 5, 6])
     assert (found.step.tolist(), found.counts_batches.tolist()) == ([2, 2, -1], [True, False, False])
     assert "count batches" in found.notes[0]
+
+
+def test_lightning_with_two_loaders_and_accumulation_names_the_records_of_its_global_steps(tmp_path):
+    class Model(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.seen = torch.nn.Parameter(torch.zeros(1)), defaultdict(list)
+
+        def training_step(self, batch, _):
+            self.seen[self.global_step] += torch.cat(batch).tolist()
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=1)
+
+    def fit(checkpoint=None, **options):
+        sources = [range(first, first + 40) for first in (0, 100)]
+        loaders = [DataLoader(DedupIterableDataset(list(each), **options), 2) for each in sources]
+        callbacks = [DedupCallback(), ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)]
+        trainer = pl.Trainer(callbacks=callbacks, max_steps=6, accumulate_grad_batches=2, **QUIET)
+        trainer.fit(model := Model(), loaders, ckpt_path=checkpoint)
+        return model.seen
+
+    first = fit()
+    spike = first[3] + first[4]
+    for _ in range(2):
+        again = fit(tmp_path / "step=2.ckpt", exclude=Steps(tmp_path, 3, 5))
+        assert (again[2], again[3]) == (first[2], first[5])
+        assert sorted(each.record for each in show(tmp_path, 3, 5, list(range(200))).records) == sorted(spike)
+    assert sorted(each.record for each in show(tmp_path, 4, 5, list(range(200))).records) == sorted(again[4])

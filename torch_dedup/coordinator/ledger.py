@@ -167,7 +167,8 @@ class Ledger:
         fits = is_mixed and any(same_key(a, b) or same_form(a, b) for a in earlier for b in self._keys)
         log = Log.resume(snapshot, directory=self._directory, key=None if fits else self._keys[0], search=search)
         self._start_over(log, saved)
-        if version == 1:  # It logged a packed document with its last token, and not with its first.
+        # Version 1 logged a packed document with its last token, and not with its first.
+        if version == 1 and saved.cursor.unfinished:
             self._append(Fingerprints(np.array([each.digest for each in saved.cursor.unfinished], np.uint64)))
 
     def reset(self) -> None:

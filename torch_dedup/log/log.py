@@ -94,10 +94,6 @@ class Log:
     def began_in_version_1(self) -> bool:
         return any(not frame.flags for frame, _ in islice(self._frames(0, math.inf), 1))
 
-    @property
-    def is_remote(self) -> bool:
-        return isinstance(self._writer, ObjectWriter)
-
     @classmethod
     def resume(
         cls, snapshot: bytes, *, directory: StrPath | None, key: str | None, search: Sequence[StrPath] = ()
