@@ -1,15 +1,19 @@
 import re
+from collections import Counter
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
+import torch_dedup
 from tests.loading.test_loader import flat, make, resumed, saved, train
+from tests.offline.helpers import write
 from tests.probe import with_duplicates, worker_share
 from torch_dedup import FileSource
 from torch_dedup.errors import SetupError, SourceError
+from torch_dedup.sources import file_plan
 
 RECORDS = with_duplicates(1000)
 ALL_DISTINCT = range(1000)
@@ -28,8 +32,8 @@ class Spied(FileSource):
         return pieces
 
 
-def parquet(folder, records=RECORDS):
-    pq.write_table(pa.table({"id": records}), folder / "data.parquet", row_group_size=50)
+def parquet(folder, records=RECORDS, group=50):
+    pq.write_table(pa.table({"id": records}), folder / "data.parquet", row_group_size=group)
     source = Spied(folder / "data.parquet")
     source.diary = folder / "diary"
     return source
@@ -37,8 +41,9 @@ def parquet(folder, records=RECORDS):
 
 @pytest.mark.parametrize("workers", [0, 2, 3])
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_finished_row_groups_are_not_read_again_on_any_topology(tmp_path, workers, shuffle):
-    source, options = parquet(tmp_path), {**BY_ID, "shuffle": shuffle, "exclude": [{"id": 3}, {"id": 500}]}
+def test_finished_row_groups_are_not_read_again_on_any_topology(tmp_path, monkeypatch, workers, shuffle):
+    monkeypatch.setattr(file_plan, "BUFFER_BYTES", 1000)
+    source, options = parquet(tmp_path, group=5), {**BY_ID, "shuffle": shuffle, "exclude": [{"id": 3}, {"id": 500}]}
     loader = make(source, 10, options, num_workers=2)
     done = train(loader, 90)
     state = saved(loader)
@@ -48,9 +53,55 @@ def test_finished_row_groups_are_not_read_again_on_any_topology(tmp_path, worker
     batches = train(again)
     assert flat(done + batches) == sorted(set(RECORDS) - {3, 500})
     assert batches == rest or workers != 2
-    assert len(source.pieces_read()) <= 10
+    assert len(source.pieces_read()) <= len(source.pieces()) / 3
     assert again.stats._replace(replayed=0) == loader.stats._replace(replayed=0)
     assert again.stats.records == len(RECORDS) and again.stats.excluded == RECORDS.count(3) + RECORDS.count(500)
+
+
+@pytest.mark.filterwarnings("ignore:.*skipped, since")
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_one_gzip_keeps_all_workers_busy_and_is_counted_once_through_resumes(tmp_path, monkeypatch, shuffle):
+    monkeypatch.setattr(file_plan, "BUFFER_BYTES", 4000)
+    lines = [f'{{"id": {record}}}\n' + "bad\n" * (row % 100 == 0) for row, record in enumerate(RECORDS)]
+    with pa.output_stream(tmp_path / "a.jsonl.gz") as file:
+        file.write("".join(lines).encode())
+    source = FileSource(tmp_path, on_bad_lines="skip")
+    options = {"transform": lambda row: torch.tensor([row["id"], get_worker_info().id]), "shuffle": shuffle}
+    loader = make(source, 10, options, num_workers=2)
+    done = train(loader, 40)
+    assert Counter(worker for batch in done for _, worker in batch) == {0: 200, 1: 200}
+    loader = resumed(saved(loader), source, 10, options, num_workers=3)
+    done += train(loader, 40)
+    again = resumed(saved(loader), source, 10, options, num_workers=3)
+    rest = train(again)
+    assert rest == train(loader)
+    assert [record for record, _ in flat(done + rest)] == list(range(1000))
+    assert (again.stats.records, again.stats.bad_lines) == (len(RECORDS), len(lines[::100]))
+
+
+@pytest.mark.parametrize("option", ["key", "filter", "transform"])
+@pytest.mark.parametrize(("name", "shuffle", "workers"), [("b.parquet", False, 0), ("b.jsonl.gz", True, 2)])
+def test_an_exception_names_the_file_and_row_and_its_remedy_works(tmp_path, option, name, shuffle, workers):
+    write(tmp_path / f"a{name}", [{"id": n} for n in range(100)])
+    write(tmp_path / name, [{"id": n} for n in range(100, 200)])
+
+    def fragile(row):
+        return row["id"] + 0 // (row["id"] - 157) if option != "filter" else 1 / (row["id"] - 157)
+
+    options = {**BY_ID, option: fragile, "shuffle": shuffle}
+    loader, done = make(tmp_path, 10, options, num_workers=workers), []
+    with pytest.raises(ZeroDivisionError) as caught:
+        for batch in loader:
+            done.append(batch.tolist())
+            loader.commit()
+    note = "".join([str(caught.value), *getattr(caught.value, "__notes__", [])])
+    assert f"{option}= failed on a record in {tmp_path / name}, row 57, whose digest is" in note
+    if option == "filter":
+        options["filter"] = lambda row: row["id"] != 157
+    else:
+        options["filter"] = eval(re.search("Pass filter=(.*) to leave", note)[1], {"torch_dedup": torch_dedup})
+    rest = train(resumed(saved(loader), tmp_path, 10, options, num_workers=workers))
+    assert flat(done + rest) == [n for n in range(200) if n != 157]
 
 
 def test_a_changed_file_is_read_again_and_only_its_new_records_are_trained_on(tmp_path):

@@ -25,6 +25,7 @@ class Shard:
     seed: int = 0  # The dataset's: the same in every worker and pass.
     drawn_seed: int = 0  # Likewise, but drawn from torch's generator, as a DataLoader's seed is.
     same_workers: bool = True  # Whether every rank has this number of workers.
+    sources: int = 1  # How many the worker reads side by side.
     whole: bool = False  # Every record is wanted, also of a source that was split by rank.
     group: str = ""  # If the job's ranks hold different data: a name for what this one holds.
     listing: Any = None  # What `Source.listing` gave for this pass, if it was asked.

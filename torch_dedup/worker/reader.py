@@ -42,6 +42,7 @@ class Reader:
         self.input = options.inputs()[index]
         self.source = options.open(self.input)
         self._index, self._near, self._resume = index, options.near is not None, resume
+        shard = replace(shard, sources=len(options.inputs()))
         self._shard = replace(shard, shuffle=options.shuffle, seed=options.seed, tokens=resume.tokens)
         self._benchmarks = benchmarks_in(options.exclude)
         # An excluded set need not suit every source of a mixture.
