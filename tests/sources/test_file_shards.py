@@ -23,7 +23,7 @@ from torch_dedup.sources import file_plan, file_shards
 from torch_dedup.sources.adapt import as_source
 from torch_dedup.sources.base import Shard
 from torch_dedup.sources.chunks import ArrowChunk
-from torch_dedup.sources.formats.base import zstd
+from torch_dedup.sources.formats.base import DataFile, zstd
 from torch_dedup.sources.keys import fingerprints
 from torch_dedup.sources.marks import Bookmark, Skip, hash_name
 
@@ -344,3 +344,9 @@ def test_files_with_a_long_zstd_window_are_not_open_together(tmp_path, monkeypat
     monkeypatch.setattr(file_shards, "hold", lambda chunk, file: files.append(file) or hold(chunk, file))
     assert len(texts(tmp_path, Shard(shuffle=True))) == 1600
     assert len(set(files[:4])) == at_once
+
+
+def test_tickets_are_those_that_checkpoints_were_saved_with():
+    piece = file_plan.Piece(DataFile("/data/a.csv", 100, "", "csv", None), 0, 100)
+    drawn = [file_plan.tickets(piece, np.arange(3), Shard(shuffle=shuffle)).tolist() for shuffle in (False, True)]
+    assert drawn == [[1559843824, 739578061, 2066795946], [1208126226, 298036002, 260050122]]

@@ -61,15 +61,20 @@ def tickets(piece: Piece, rows: NDArray[np.int64], shard: Shard) -> NDArray[np.u
     """Random with a shuffle, and otherwise evenly spread. Checkpoints rest on them, so they must never change."""
     # The folder is left out, so that a copy of the data elsewhere is read in the same order.
     seed = int(hash_of(order_seed(shard), os.path.basename(piece.file.path), piece.file.size, piece.number), 16)
-    return (_random_bits(rows, seed) if shard.shuffle else rows.astype(np.uint64) * _GOLDEN + np.uint64(seed)) >> 33
+    return (_random_bits if shard.shuffle else _even_bits)(rows, seed) >> np.uint64(33)
+
+
+def _even_bits(numbers: NDArray[np.int64], seed: int) -> NDArray[np.uint64]:
+    """Steps of the golden ratio, which leave no large gap after any number of steps."""
+    return numbers.astype(np.uint64) * _GOLDEN + np.uint64(seed)
 
 
 def _random_bits(numbers: NDArray[np.int64], seed: int) -> NDArray[np.uint64]:
     """SplitMix64. NumPy's generators may change between versions, and ranks must agree."""
-    bits = numbers.astype(np.uint64) * _GOLDEN + np.uint64(seed)
-    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> 31)
+    bits = _even_bits(numbers, seed)
+    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    return bits
 
 
 def plan(pieces: Sequence[Piece], shard: Shard) -> list[Round]:
