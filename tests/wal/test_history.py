@@ -193,7 +193,7 @@ def test_a_history_of_version_1_continues_in_version_2(tmp_path, name):
 
 def test_a_state_survives_json_and_one_of_version_1_is_told_apart():
     assert unpack_state(json.loads(json.dumps(pack_state("{}", b"\xff\0")))) == (2, "{}", b"\xff\0")
-    old = torch.load(SAMPLES.parents[1] / "pipeline/state-v1.pt", weights_only=True)
+    old = torch.load(SAMPLES.parents[1] / "loading/state-v1.pt", weights_only=True)
     assert unpack_state(old) == (1, old["cursor"], old["log"])
     with pytest.raises(LogError, match="rank 0"):
         unpack_state({})
