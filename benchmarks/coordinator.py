@@ -30,14 +30,14 @@ def serve(chunks: int, batch_size: int, folder: str) -> tuple[float, int, int]:
     streams = digests.reshape(RANKS, WORKERS, chunks, CHUNK)
     seconds, offers = 0.0, []
     while True:
-        started = time.perf_counter()
+        started = time.process_time()
         for rank, worker, offer in offers:
             coordinator.hear(0, rank, worker, pickle.loads(offer))
         outbox = coordinator.advance()
         for mail in outbox.values():
             pickle.dumps(mail, pickle.HIGHEST_PROTOCOL)
         ledger.commit_until(2**62)
-        seconds += time.perf_counter() - started
+        seconds += time.process_time() - started
         offers = []
         for rank, mail in outbox.items():
             for worker, messages in mail.items():

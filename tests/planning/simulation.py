@@ -8,7 +8,7 @@ from torch_dedup.coordinator.coordinator import Coordinator
 from torch_dedup.coordinator.ledger import Ledger
 from torch_dedup.hashing.fingerprints import Fingerprints
 from torch_dedup.planning.orders import NOBODY, Lengths, More, Offer, Tokenize
-from torch_dedup.planning.stats import Stats, total
+from torch_dedup.planning.stats import total
 from torch_dedup.transport.messages import TRAINER, Abort, End, Hello, Orders, Start
 
 
@@ -101,7 +101,7 @@ class Job:
             in_step = Counter(numbers)
             for order, worker in delivered:
                 assert order.orders_in_step == in_step[order.step]
-                self.stats[order.step] = total(map(Stats._make, order.progress.stats))._replace(replayed=0)
+                self.stats[order.step] = total(order.progress.stats)._replace(replayed=0)
                 if order.destination != NOBODY:
                     parts = steps[order.step - self.first_step][order.destination]
                     assert order.part not in parts

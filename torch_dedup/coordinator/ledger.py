@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,12 +19,13 @@ from torch_dedup.log.checkpoints import pack_state, unpack_state
 from torch_dedup.planning.cursor import Cursor, Step
 from torch_dedup.planning.orders import Progress
 from torch_dedup.planning.stats import Stats
+from torch_dedup.planning.values import Value
 from torch_dedup.transport.messages import Size
 
 _MOST_UNCOMMITTED = 1000
 
 
-class _Planned(NamedTuple):
+class _Planned(Value):
     step: Step
     kept: TwoStageSet  # The step's records are staged there, under `number`.
     number: int

@@ -1,14 +1,13 @@
 """All that the two-stage set needs to know of some records."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 
-@dataclass(slots=True)
-class Fingerprints:
+class Fingerprints(Struct, gc=False):
     """One row a record. Equal records have equal digests, and similar ones have similar sketches."""
 
     digests: NDArray[np.uint64]

@@ -92,7 +92,7 @@ class Session:
     @property
     def source_stats(self) -> dict[str, Stats]:
         """By the name of each source. A source that is in no mixture has the name ""."""
-        return {**self._fixed_stats, **dict(zip(self._names, map(Stats._make, self._progress.stats), strict=True))}
+        return {**self._fixed_stats, **dict(zip(self._names, self._progress.stats, strict=True))}
 
     @property
     def stats(self) -> Stats:
@@ -166,7 +166,7 @@ class Session:
             if size.amount is None:
                 while receiver.next_step() is not None:
                     pass
-                size = size._replace(amount=launcher.settings.amount(total(map(Stats._make, receiver.progress.stats))))
+                size = size._replace(amount=launcher.settings.amount(total(receiver.progress.stats)))
             receiver.close()
             self._size = size
         return launcher.settings.steps_for(self._size.amount or 0, self._replicas)
@@ -202,7 +202,7 @@ class Session:
             )
         if pending and batches != 0:
             count = self.committed + (pending if batches is None else batches)
-            self._router.commit(count, step)
+            (self._running or self._router).commit(count, step)
             self.committed = count
 
     @property

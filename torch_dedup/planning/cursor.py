@@ -9,12 +9,13 @@ from msgspec import Meta
 from torch_dedup.planning.orders import Progress
 from torch_dedup.planning.settings import Settings
 from torch_dedup.planning.stats import NONE_DROPPED, Count, Dropped, Stats
+from torch_dedup.planning.values import Value
 from torch_dedup.sources.samples import Sample
 
 Seeds = tuple[Count, Count, Count]  # For `random`, NumPy and torch.
 
 
-class Place(NamedTuple):
+class Place(Value):
     """How far a worker had read one source. After a resume it decides the order of batches, never their content."""
 
     walked: Count = 0  # The schedule has judged every record before this position.
@@ -40,7 +41,7 @@ class Unfinished(NamedTuple):
     used: Count
 
 
-class Move(NamedTuple):
+class Move(Value):
     """What one turn did to one worker's place in one source."""
 
     replica: int
@@ -50,7 +51,7 @@ class Move(NamedTuple):
     bookmarks: Sequence[tuple[int, SavedBookmark]]
 
 
-class Step(NamedTuple):
+class Step(Value):
     """What committing one batch on every rank does to the cursor."""
 
     moves: Sequence[Move]
@@ -110,20 +111,20 @@ class Cursor:
     def progress(self) -> Progress:
         sources = self.sources_in_use
         dry = tuple(index for index, source in enumerate(sources) if source.dry)
-        return Progress([source.stats._replace(replayed=0) for source in sources], dry)
+        return Progress(tuple(tuple(source.stats._replace(replayed=0)) for source in sources), dry)
 
     def apply(self, step: Step) -> None:
         self.step += 1
         self.unfinished = list(step.unfinished)
         self.next_workers.update(step.next_workers)
-        sources = self.sources_in_use
-        for index, stats in enumerate(step.progress.stats):
+        sources, progress = self.sources_in_use, step.progress
+        for index, stats in enumerate(progress.stats):
             source = sources[index]
-            source.stats, source.credit = Stats._make(stats), step.credits[index]
-            source.dry = index in step.progress.dry
-        for replica, worker, index, place, bookmarks in step.moves:
-            sources[index].places[replica][worker] = place
-            sources[index].bookmarks.update(bookmarks)
+            source.stats, source.credit, source.dry = stats, step.credits[index], index in progress.dry
+        for move in step.moves:
+            source = sources[move.source]
+            source.places[move.replica][move.worker] = move.place
+            source.bookmarks.update(move.bookmarks)
 
     def next_pass(self, steps: Sequence[Step], scope: str, totals: dict[str, Stats]) -> "Cursor":
         """The start of the pass that follows this one, if this one ends after `steps`."""

@@ -1,7 +1,6 @@
 """How a turn adds a queue's records to the open batch: by records, or by tokens."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,9 +9,10 @@ from torch_dedup.planning.orders import Integers
 from torch_dedup.planning.queues import Queue
 from torch_dedup.planning.screening import Screen
 from torch_dedup.planning.tally import Tally
+from torch_dedup.planning.values import Value
 
 
-class Picked(NamedTuple):
+class Picked(Value):
     """Records of one offer that are in one batch."""
 
     queue: Queue
@@ -22,6 +22,8 @@ class Picked(NamedTuple):
 
 class OpenBatch:
     """It stays open from turn to turn until it is full, so only the last step of a pass can be short."""
+
+    __slots__ = ("picks", "room", "used")
 
     def __init__(self, room: list[int]) -> None:
         self.room = room  # Records or tokens that each source may still add.
@@ -42,7 +44,8 @@ class RecordFiller:
 
     def start_step(self, step: int) -> None:
         self._step = step
-        self.continued: list[tuple[int, int]] = []  # The source and digest of documents that earlier steps began.
+        self.continued: Sequence[int] = ()  # The digests of documents that earlier steps began,
+        self.continued_sources: Sequence[int] = ()  # and their sources.
 
     def fill(self, batch: OpenBatch, queue: Queue, stop: int) -> bool:
         """Judge the queue's first candidates, before index `stop`. False if that must wait for the worker."""
@@ -116,7 +119,8 @@ class TokenFiller(RecordFiller):
             return
         if document in self._carried_over:
             self._carried_over.remove(document)
-            self.continued.append((queue.source, document[0]))
+            self.continued = *self.continued, document[0]
+            self.continued_sources = *self.continued_sources, queue.source
         end = min(length, start + room) if cuts else length
         self._add(batch, queue, first.positions[row], np.array([[start, end]]))
         if end < length:

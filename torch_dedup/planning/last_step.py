@@ -33,7 +33,7 @@ def _size(picked: Picked, cut_documents: bool) -> int:
 def _split(batch: Batch, at: int, cut_documents: bool) -> tuple[Batch, Batch]:
     front, back = Batch(), Batch()
     for picked in batch:
-        queue, positions, spans = picked
+        queue, positions, spans = picked.queue, picked.positions, picked.spans
         if cut_documents and spans is not None:
             starts, stops = spans.T
             lengths = stops - starts

@@ -1,7 +1,7 @@
 """What lies ahead in one worker's stream, and comes due as the schedule walks past it: counts and bookmarks."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from heapq import heappop, heappush
 from itertools import count
 
@@ -42,7 +42,7 @@ class Milestones:
         self._marks.append((position, mark))
         return position
 
-    def walk(self, settled: int, walked: int) -> list[tuple[int, SavedBookmark]]:
+    def walk(self, settled: int, walked: int) -> Sequence[tuple[int, SavedBookmark]]:
         """Bring `dropped` up to `walked`, and return the bookmarks up to `settled`."""
         bookmarks = []
         while self._marks and self._marks[0][0] <= settled:
@@ -55,8 +55,9 @@ class Milestones:
                 bookmark = self._passed[name] = self._extend(self._passed.get(name), mark, position)
                 bookmarks.append((name, bookmark))
             self._last_mark = position, self.dropped
-        self._count_until(walked)
-        return bookmarks
+        if self._drops:
+            self._count_until(walked)
+        return tuple(bookmarks)
 
     def _extend(self, earlier: SavedBookmark | None, mark: Bookmark, position: int) -> SavedBookmark:
         """A bookmark stands for the records since the last mark, and for those of an earlier one of its name."""

@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torch_dedup.hashing.fingerprints import Fingerprints
+from torch_dedup.planning.stats import Stats
+from torch_dedup.planning.values import Value
 from torch_dedup.sources.marks import Bookmark, Skip
 from torch_dedup.sources.samples import Sample
 
@@ -73,7 +75,7 @@ class Duplicates(NamedTuple):
     positions: Integers
 
 
-class Pick(NamedTuple):
+class Pick(Value):
     """Records for a batch. The arrays are int64 bytes, which pickle many times faster."""
 
     source: int
@@ -81,14 +83,18 @@ class Pick(NamedTuple):
     spans: bytes  # With packing: each document's first token and end.
 
 
-class Progress(NamedTuple):
+class Progress(Value):
     """Where the pass stands after a step."""
 
-    stats: Sequence[Sequence[int]]  # The `Stats` of each source.
+    counts: tuple[tuple[int, ...], ...]  # The fields of each source's `Stats`.
     dry: Sequence[int] = ()  # The sources of a mixture that have run out.
 
+    @property
+    def stats(self) -> list[Stats]:
+        return list(map(Stats._make, self.counts))
 
-class Order(NamedTuple):
+
+class Order(Value):
     """To a worker: make a batch, or one of its `parts` if its records lie in several workers."""
 
     step: int

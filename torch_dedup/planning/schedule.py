@@ -7,6 +7,7 @@ of an earlier batch, and the worker whose turn it is has always been asked for i
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator
 from functools import partial
+from operator import attrgetter
 
 from torch_dedup.errors import SetupError
 from torch_dedup.planning.cursor import Cursor, Step, Unfinished
@@ -21,6 +22,7 @@ from torch_dedup.planning.tally import Tally
 
 # A worker passes its turn on after this many dropped records in a row, so that an endless one cannot stall the rest.
 PATIENCE = 4096
+_settled = attrgetter("settled")
 
 
 class Schedule:
@@ -59,6 +61,7 @@ class Schedule:
         for replica, worker in cursor.next_workers.items():
             self._rotations[replica].rotate(-worker)
         self._open_queues = [len(self.queues)] * len(sources)
+        self._is_over = False
         self._is_mixture = len(sources) > 1
         self._mixer = Mixer(list(cursor.weights.values()), [source.credit for source in sources])
         self._tallies = [Tally(source, self._settings) for source in sources]
@@ -66,7 +69,6 @@ class Schedule:
         self.step = cursor.step
         self._limit = None if promised is None else cursor.step + promised
         self._held_back: PlannedStep | None = None
-        self._delivered = [source.stats for source in sources]
         self._start_step()
         self._batch = self._new_batch()
         self._plan = self._steps()
@@ -108,8 +110,7 @@ class Schedule:
     def _start_step(self) -> None:
         self._open = OpenStep()
         self._filler.start_step(self.step)
-        self._begun_before = [tally.begun for tally in self._tallies]
-        self._passes: Counter[Queue] = Counter()  # How often each has passed its turn on in this step.
+        self._passes: dict[Queue, int] = {}  # How often each has passed its turn on in this step.
         self._busy: set[Queue] = set()
 
     def _new_batch(self) -> OpenBatch:
@@ -118,17 +119,11 @@ class Schedule:
             [row * rows for rows in self._mixer.quotas(capacity // row)] if self._is_mixture else [capacity]
         )
 
-    @property
-    def _is_over(self) -> bool:
-        return not (all if self._settings.until == "first" else any)(self._open_queues)
-
     def _steps(self) -> Generator[Queue, None, None]:
         """Yields the queue that it must wait for."""
         yield from self._catch_up()
-        live = self._rotations
         while not self._is_over:
-            live = [rotation for rotation in live if rotation]
-            for rotation in live:
+            for rotation in filter(None, self._rotations):
                 yield from self._give_turns(rotation)
                 if len(self._open.batches) == len(self._layout) and self.step != self._limit:
                     self._close_step()
@@ -176,7 +171,7 @@ class Schedule:
             picks = batch.picks[before:]
             if picks or not all(queue.ended for queue in queues):
                 index = len(self._open.batches) if picks else None
-                self._open.turns.append(Turn(worker, index, picks, [queue.settled for queue in queues]))
+                self._open.turns.append(Turn(worker, index, picks, tuple(map(_settled, queues))))
                 self._changed.update(queues)
                 if picks:
                     self._busy.update(queues)
@@ -209,7 +204,7 @@ class Schedule:
                 yield queue
                 continue
             queue.walked = limit
-            self._passes[queue] += 1
+            self._passes[queue] = self._passes.get(queue, 0) + 1
             return
 
     def _note_move(self, queue: Queue) -> None:
@@ -221,6 +216,7 @@ class Schedule:
         queue.end()
         source, room = queue.source, self._batch.room
         self._open_queues[source] -= 1
+        self._is_over = not (all if self._settings.until == "first" else any)(self._open_queues)
         if self._is_mixture and not self._open_queues[source]:
             self._mixer.retire(source)
             if not self._is_over:  # The credits make up for this choice in the next batch.
@@ -234,13 +230,15 @@ class Schedule:
         self._batch = self._new_batch()
 
     def _close_step(self) -> None:
-        self._delivered = [tally.stats() for tally in self._tallies]
-        step, progress = self._open, Progress(self._delivered, self._mixer.dry if self._is_mixture else ())
-        unfinished = [Unfinished(*document, used) for document, used in self._screen.unfinished.items()]
+        stats = tuple([tally.deliver() for tally in self._tallies])
+        step, progress = self._open, Progress(stats, self._mixer.dry if self._is_mixture else ())
+        unfinished = self._screen.unfinished and [
+            Unfinished(*key, used) for key, used in self._screen.unfinished.items()
+        ]
         planned = PlannedStep(
             self.step,
-            Step(step.moves, step.next_workers, unfinished, self._mixer.credits, progress),
-            [digest for _, digest in self._filler.continued],
+            Step(tuple(step.moves), step.next_workers, unfinished or (), self._mixer.credits, progress),
+            self._filler.continued,
             step.orders(self.step, progress),
             step.finished,
         )
@@ -272,9 +270,8 @@ class Schedule:
     def _finish(self) -> None:
         batches = self._open.batches + [self._batch.picks] * bool(self._batch.picks)
         if self._settings.drop_last or self.step == self._limit:
-            begun = [tally.begun - before for tally, before in zip(self._tallies, self._begun_before, strict=True)]
-            continued = Counter(source for source, _ in self._filler.continued)
-            totals = [tally.final(self._delivered[n], begun[n], continued[n]) for n, tally in enumerate(self._tallies)]
+            continued = Counter(self._filler.continued_sources)
+            totals = [tally.final(continued[n]) for n, tally in enumerate(self._tallies)]
         else:
             if batches:
                 batches, repeated = spread(batches, len(self._layout), self._settings.packing == "blocks")
@@ -282,9 +279,11 @@ class Schedule:
                     self._tallies[picked.queue.source].repeated += 1
                 self._open.rearrange(batches)
                 self._close_step()
-            totals = [tally.final(tally.stats(), 0, 0) for tally in self._tallies]
+            for tally in self._tallies:
+                tally.deliver()  # Documents without a token may be left, which need no batch.
+            totals = [tally.final(0) for tally in self._tallies]
         if self._held_back is not None:
             self._publish(self._held_back)
         for worker in [*self._open.finished, *(worker for rotation in self._rotations for worker in rotation)]:
             self._send(worker, Stop())
-        self.totals = Progress(totals, self._mixer.dry if self._is_mixture else ())
+        self.totals = Progress(tuple(map(tuple, totals)), self._mixer.dry if self._is_mixture else ())

@@ -1,19 +1,18 @@
 """A step that is being planned, and the orders that it becomes."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import NamedTuple
 
 from torch_dedup.planning.cursor import Move, Step
 from torch_dedup.planning.filling import Picked
 from torch_dedup.planning.orders import NOBODY, Order, Pick, Progress
+from torch_dedup.planning.values import Value
 
 Worker = tuple[int, int]  # Its replica, and its number there.
 
 
-class Turn(NamedTuple):
+class Turn(Value):
     """What one worker's DataLoader delivers for one turn: a batch, a part of one, or nothing."""
 
     worker: Worker
@@ -22,7 +21,7 @@ class Turn(NamedTuple):
     settled: Sequence[int]
 
 
-class PlannedStep(NamedTuple):
+class PlannedStep(Value):
     number: int  # Also names the step's records in the two-stage set.
     step: Step
     continued: Sequence[int]  # Digests of documents that earlier steps began.
@@ -30,7 +29,7 @@ class PlannedStep(NamedTuple):
     finished: list[Worker]  # They have no more records.
 
 
-@dataclass
+@dataclass(slots=True)
 class OpenStep:
     batches: list[list[Picked]] = field(default_factory=list)
     turns: list[Turn] = field(default_factory=list)
@@ -49,30 +48,33 @@ class OpenStep:
 
     def orders(self, number: int, progress: Progress) -> list[tuple[Worker, Order]]:
         destinations = self._destinations()
-        parts, in_replica = [0] * len(self.batches), Counter[int]()
+        parts, made, in_replica = [0] * len(destinations), [0] * len(destinations), [0] * len(destinations)
         for turn in self.turns:
             in_replica[turn.worker[0]] += 1
             if turn.batch is not None:
                 parts[turn.batch] += 1
-        orders, made = [], [0] * len(self.batches)
-        for worker, batch, picked, settled in self.turns:
+        orders = []
+        for turn in self.turns:
             destination, part, count = NOBODY, 0, 0
-            if batch is not None:
+            if (batch := turn.batch) is not None:
                 destination, part, count = destinations[batch], made[batch], parts[batch]
                 made[batch] += 1
-            picks = [
-                Pick(queue.source, positions.tobytes(), b"" if spans is None else spans.tobytes())
-                for queue, positions, spans in picked
-            ]
-            order = Order(number, destination, part, count, in_replica[worker[0]], picks, settled, progress)
-            orders.append((worker, order))
+            picks, others = tuple(map(_as_pick, turn.picks)), in_replica[turn.worker[0]]
+            orders.append((turn.worker, Order(number, destination, part, count, others, picks, turn.settled, progress)))
         return orders
 
     def _destinations(self) -> list[int]:
         """Each replica keeps the first batch that its workers completed. The others go to replicas without one."""
-        makers = [batch[-1].queue.replica for batch in self.batches]
-        homes: dict[int, int] = {}
-        for index, replica in enumerate(makers):
-            homes.setdefault(replica, index)
-        others = (replica for replica in range(len(makers)) if replica not in homes)
-        return [replica if homes[replica] == index else next(others) for index, replica in enumerate(makers)]
+        destinations = [batch[-1].queue.replica for batch in self.batches]
+        if len(makers := set(destinations)) < len(destinations):
+            without, served = [replica for replica in range(len(destinations)) if replica not in makers], set()
+            without.reverse()
+            for index, replica in enumerate(destinations):
+                destinations[index] = without.pop() if replica in served else replica
+                served.add(replica)
+        return destinations
+
+
+def _as_pick(picked: Picked) -> Pick:
+    spans = b"" if picked.spans is None else picked.spans.tobytes()
+    return Pick(picked.queue.source, picked.positions.tobytes(), spans)

@@ -20,6 +20,8 @@ class Tally:
     def __init__(self, cursor: SourceCursor, settings: Settings) -> None:
         self._saved, self._settings = cursor.stats, settings
         self.begun = 0  # Records that this launch has put into a batch.
+        self._delivered: tuple[int, ...] = cursor.stats
+        self._begun_when_delivered = 0
         self.tokens, self.repeated = cursor.stats.tokens, cursor.stats.repeated
         # Sums over the workers, each of whose last contribution is kept, so that a turn costs the same at any size.
         places = [place for places in cursor.places for place in places]
@@ -51,37 +53,44 @@ class Tally:
         if self._settings.reports_duplicates:
             queue.report(positions[duplicates])
 
-    def stats(self) -> Stats:
-        saved, counts = self._saved, self._dropped
-        unique = saved.unique + self.begun
-        filtered = max(saved.filtered, counts[Reason.FILTERED])
+    def deliver(self) -> tuple[int, ...]:
+        """The fields of `Stats`, for a step that delivers all records begun so far."""
+        saved = self._saved
+        unique, (filtered, excluded, near, bad_lines) = saved.unique + self.begun, self._dropped
+        duplicates = self._reached - unique - filtered - excluded - near
         if self._settings.audit:
             unique -= self._audited_duplicates + self._audited_near + self._audited_exclusions
             excluded = saved.excluded + self._audited_exclusions
             near = saved.near_duplicates + self._audited_near
             duplicates = saved.duplicates + self._audited_duplicates
-        else:
-            dropped = self._reached - unique - filtered
-            excluded = max(saved.excluded, min(counts[Reason.EXCLUDED], dropped))
-            near = max(saved.near_duplicates, min(counts[Reason.NEAR], dropped - excluded))
-            duplicates = max(saved.duplicates, dropped - excluded - near)
+        replayed = 0
+        if saved.records:
+            if duplicates < 0:  # Some were trained on before they were excluded.
+                excluded, duplicates = excluded + duplicates, 0
+            filtered, excluded, near = (
+                max(filtered, saved.filtered),
+                max(excluded, saved.excluded),
+                max(near, saved.near_duplicates),
+            )
+            duplicates, bad_lines = max(duplicates, saved.duplicates), max(bad_lines, saved.bad_lines)
+            replayed = self._replayed
         records = unique + duplicates + near + excluded + filtered
-        replayed = min(saved.records, self._walked - self.begun)
-        bad_lines = max(saved.bad_lines, counts[Reason.BAD_LINE])
-        return Stats(
-            records, unique, duplicates, excluded, 0, self.repeated, replayed, near, filtered, bad_lines, self.tokens
-        )
+        self._begun_when_delivered = self.begun
+        counts = records, unique, duplicates, excluded, 0, self.repeated, replayed, near, filtered, bad_lines
+        self._delivered = *counts, self.tokens
+        return self._delivered
 
-    def final(self, delivered: Stats, left_out: int, cut_short: int) -> Stats:
-        """The pass's totals.
+    @property
+    def _replayed(self) -> int:
+        return min(self._saved.records, self._walked - self.begun)
 
-        `delivered` is the counts as of the last step. Since then `left_out` records were put into batches that
-        will not be delivered, and `cut_short` documents were continued in those.
-        """
+    def final(self, cut_short: int) -> Stats:
+        """The pass's totals. Records begun since the last delivery are left out, as are `cut_short` documents' ends."""
+        delivered = Stats._make(self._delivered)
         stats = delivered._replace(
             unique=max(0, delivered.unique - cut_short),
-            dropped_last=left_out + min(cut_short, delivered.unique),
-            replayed=self.stats().replayed,
+            dropped_last=self.begun - self._begun_when_delivered + min(cut_short, delivered.unique),
+            replayed=self._replayed,
             bad_lines=self._dropped[Reason.BAD_LINE],
         )
         kept = stats.unique + stats.dropped_last

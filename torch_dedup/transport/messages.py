@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from torch_dedup import torch_private
 from torch_dedup.errors import DedupError
 from torch_dedup.planning.cursor import Seeds
-from torch_dedup.planning.orders import Order, Pick, Progress
+from torch_dedup.planning.orders import Order, Progress
 from torch_dedup.planning.settings import Settings
 from torch_dedup.planning.shares import Share
 from torch_dedup.planning.stats import Count, Stats
@@ -115,26 +116,15 @@ class Orders(NamedTuple):
         return [self.orders[start:stop] for start, stop in pairwise(starts)]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Plain tuples pickle several times faster than named ones, and there is an order for every batch.
-        plain = [
-            (
-                order[:5],
-                [*map(tuple, order.picks)],
-                order.settled,
-                [*map(tuple, order.progress.stats)],
-                order.progress.dry,
-            )
-            for order in self.orders
-        ]
-        return _rebuild_orders, (plain, self.bundled, self.size)
+        # There is an order for every batch, and pickle is many times slower with named tuples.
+        return _decode_orders, (msgspec.msgpack.encode(self),)
 
 
-def _rebuild_orders(plain: list[Any], bundled: int, size: int) -> Orders:
-    orders = [
-        Order._make((*numbers, [*map(Pick._make, picks)], settled, Progress(stats, dry)))
-        for numbers, picks, settled, stats, dry in plain
-    ]
-    return Orders(orders, bundled, size)
+def _decode_orders(data: bytes) -> Orders:
+    return _ORDERS.decode(data)
+
+
+_ORDERS = msgspec.msgpack.Decoder(Orders)
 
 
 class Failed(NamedTuple):

@@ -26,11 +26,12 @@ class HeldRecords:
     def _find(self, positions: Integers) -> tuple[_Offered, Integers]:
         """The one offer that has these positions, and their rows in it."""
         first = positions.item(0)
-        stop = next(stop for stop in self._held if stop > first)
-        held = self._held[stop]
-        if held.positions is None:
-            return held, positions - (stop - len(held.digests))
-        return held, held.positions.searchsorted(positions)
+        for stop, held in self._held.items():
+            if stop > first:
+                if held.positions is None:
+                    return held, positions - (stop - len(held.digests))
+                return held, held.positions.searchsorted(positions)
+        raise LookupError(f"The record at position {first} was let go too early.")
 
     def chunk(self, positions: Integers) -> Chunk:
         held, rows = self._find(positions)

@@ -169,7 +169,9 @@ class Worker:
             if settled > stream.settled:
                 stream.settled = settled
                 stream.preparer.release(settled)
-        return Delivery(*order[:5], order.progress, batch)
+        return Delivery(
+            order.step, order.destination, order.part, order.parts, order.orders_in_step, order.progress, batch
+        )
 
     def _make(self, order: Order) -> Any:
         if self._runs_user_code:
