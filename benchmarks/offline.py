@@ -30,7 +30,7 @@ from benchmarks.report import Row, main
 FILES = 4
 FORMATS = {"parquet": "Parquet", "jsonl": "JSONL"}
 SHORT, LONG = (5_000_000, 80), (500_000, 2048)  # Rows at scale 1, and bytes of text in each.
-DOCUMENTS = 10_000
+DOCUMENTS = {"text-dedup": 40_000, "datatrove": 2_500}  # For each peer, some seconds' work.
 ROOT = Path(__file__).parents[1]
 
 _PROLOGUE = "import sys\nfolder, format, out = sys.argv[1:]\nglob = f'{folder}/*.{format}'\n"
@@ -170,14 +170,13 @@ def beside_engines(shape: str, data: Data) -> Iterator[Row]:
         )
 
 
-def beside_pipelines(work: str, job: str, jobs: dict[str, str], data: Data, bar: int) -> Row:
+def beside_pipeline(work: str, job: str, peer: str, peer_job: str, data: Data, bar: int) -> Row:
     python = [os.environ.get("PEERS_PYTHON", sys.executable)]
     own = measure(job, data, "parquet", memory=False).seconds
     if subprocess.run([*python, "-c", "import datatrove, text_dedup"], capture_output=True).returncode:
         return Row(work, f"{own:.1f} s", "not run: set PEERS_PYTHON to a Python with datatrove and text-dedup")
-    theirs = {peer: measure(each, data, "parquet", python, memory=False).seconds for peer, each in jobs.items()}
-    speed, listed = min(theirs.values()) / own, "; ".join(f"{peer} {cost:.1f} s" for peer, cost in theirs.items())
-    return Row(work, f"{own:.1f} s", listed, f"{speed:.1f}x the faster", f"{bar}x", speed >= bar)
+    theirs = measure(peer_job, data, "parquet", python, memory=False).seconds
+    return Row(work, f"{own:.1f} s", f"{peer} {theirs:.1f} s", f"{theirs / own:.1f}x", f"{bar}x", theirs / own >= bar)
 
 
 def tenfold(small: Data, large: Data) -> Row:
@@ -211,14 +210,15 @@ def run(scale: float) -> list[Row]:
         tenth = write_data(other, data.rows // 10, short_width)
         rows = [*beside_engines("short", data), tenfold(tenth, data)]
         work = f"`copy` to shards, {tenth.rows:,} short rows of Parquet"
-        rows.append(beside_pipelines(work, ours("copy"), {"datatrove": peers.DATATROVE_EXACT}, tenth, 2))
+        rows.append(beside_pipeline(work, ours("copy"), "datatrove", peers.DATATROVE_EXACT, tenth, 2))
     with scratch() as folder:
         data = write_data(folder, int(long_rows * scale), long_width)
         rows += [*beside_engines("long", data), on_ray(data)]
-    with scratch() as folder:
-        data = write_documents(folder, int(DOCUMENTS * scale))
-        work = f"`copy --near 0.8` to shards, {data.rows:,} documents of 300 words"
-        rows.append(beside_pipelines(work, ours("copy", "--near", "0.8"), peers.NEAR, data, 10))
+    for peer, count in DOCUMENTS.items():
+        with scratch() as folder:
+            data = write_documents(folder, int(count * scale))
+            work = f"`copy --near 0.8` to shards, {data.rows:,} documents of 300 words"
+            rows.append(beside_pipeline(work, ours("copy", "--near", "0.8"), peer, peers.NEAR[peer], data, 10))
     return rows
 
 

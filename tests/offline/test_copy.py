@@ -103,17 +103,18 @@ def test_a_killed_copy_resumes_and_ends_with_the_same_bytes(data, tmp_path, name
 
 
 def test_a_resume_does_only_the_unfinished_tasks(data, tmp_path):
-    calls, stop_at = [], 600
+    calls, stopped = [], tmp_path / "stopped"
 
     def key(row):
-        if row["id"] == stop_at:
+        if row["id"] == 600 and not stopped.exists():
+            stopped.touch()
             raise KeyboardInterrupt
         calls.append(row["id"])
         return row["text"]
 
     with pytest.raises(KeyboardInterrupt):
         copy(data, tmp_path / "o.jsonl", key, threads=1)
-    calls, stop_at = [], None
+    calls.clear()
     report = copy(data, tmp_path / "o.jsonl", key, threads=1)
     assert 0 < report.resumed <= 600 and list(FileSource(report.output)) == KEPT
     assert [row for row in calls if row >= 40] == list(range(report.resumed, 900))  # The first identify the key.
@@ -176,9 +177,9 @@ def test_rows_whose_digests_collide_are_all_kept(tmp_path, monkeypatch, key):
 
 
 def test_a_file_that_changes_between_the_two_readings_is_refused(data, tmp_path, monkeypatch):
-    def resolve_and_change(*arguments):
+    def resolve_and_change(*arguments, **options):
         write(data / "c.jsonl", ROWS[600:][::-1])
-        return resolve(*arguments)
+        return resolve(*arguments, **options)
 
     monkeypatch.setattr(copying, "resolve", resolve_and_change)
     with pytest.raises(SourceError, match=r"c\.jsonl was changed"):

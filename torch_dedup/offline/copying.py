@@ -94,7 +94,7 @@ def _copy(job: Job, inputs: Inputs, wanted: Wanted, near: float | None, target: 
     layout = hashed.layout
     if wanted.schema and layout.records and not hashed.schema.names:
         raise SourceError("Parquet cannot hold records without a field. Copy to a .jsonl file instead.")
-    (by_position, by_kept), tally = resolve(job, hashed, TallyOptions())
+    (by_position, by_kept), tally = resolve(job, hashed, TallyOptions(), list_drops=True)
     near_duplicates = 0
     if near is not None:
         found = find_near(job, Candidates(hashed, layout.exchange(job.folder, DROP, by_position)), near)

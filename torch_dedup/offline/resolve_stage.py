@@ -21,33 +21,43 @@ class Resolved(NamedTuple):
     tally: Tally
 
 
-def resolve(job: Job, hashed: Hashed, options: TallyOptions) -> Resolved:
+def resolve(job: Job, hashed: Hashed, options: TallyOptions, *, list_drops: bool) -> Resolved:
     drops, tally = Drops([], []), Tally(distinct_without=[0] * len(hashed.without))
-    for partition in job.run("resolve", partial(_resolve, hashed, options), hashed.records.partitions(), Resolved):
+    resolve_partition = partial(_resolve, hashed, options, list_drops)
+    for partition in job.run("resolve", resolve_partition, hashed.records.partitions(), Resolved):
         drops.by_position.extend(partition.drops.by_position)
         drops.by_kept.extend(partition.drops.by_kept)
         tally.merge(partition.tally, options)
     return Resolved(drops, tally)
 
 
-def _resolve(hashed: Hashed, options: TallyOptions, task: Task, buckets: range) -> Resolved:
+def _resolve(hashed: Hashed, options: TallyOptions, list_drops: bool, task: Task, buckets: range) -> Resolved:
     layout, firsts, tally = hashed.layout, _Firsts(hashed.records.dtype), Tally()
     by_position, by_kept = Spill(task, layout.stretches), Spill(task, layout.stretches)
     for rows in hashed.records.read(buckets):
         places = rows["place"]
+        # From here on a place is a position.
         places[:] = layout.spans[places >> ROW_BITS] + (places & (1 << ROW_BITS) - 1)
         repeats, kept = firsts.add(rows)
         tally.count_duplicates(places[repeats], layout, options)
-        listed = ~rows["excluded"][repeats]
-        positions = places[repeats[listed]]
-        drops = make_rows(DROP, len(positions), position=positions, kept=kept[listed], similarity=1, equal=True)
-        by_kept.add(drops, drops["kept"] // layout.stretch)
-        excluded = places[rows["excluded"]]
-        drops = join([drops, make_rows(DROP, len(excluded), position=excluded, kept=EXCLUDED)])
-        by_position.add(drops, drops["position"] // layout.stretch)
+        if list_drops:
+            duplicates, excluded = _drops(rows, repeats, kept)
+            by_kept.add(duplicates, duplicates["kept"] // layout.stretch)
+            for drops in duplicates, excluded:
+                by_position.add(drops, drops["position"] // layout.stretch)
     tally.count_distinct(firsts.rows, firsts.times, options)
     tally.distinct_without = [_count_distinct(exchange, buckets) for exchange in hashed.without]
     return Resolved(Drops(by_position.finish(), by_kept.finish()), tally)
+
+
+def _drops(rows: Rows, repeats: Integers, kept: Integers) -> tuple[Rows, Rows]:
+    """The duplicates, and the excluded records. A record that is both counts as excluded."""
+    listed = ~rows["excluded"][repeats]
+    duplicates, excluded = rows["place"][repeats[listed]], rows["place"][rows["excluded"]]
+    return (
+        make_rows(DROP, len(duplicates), position=duplicates, kept=kept[listed], similarity=1, equal=True),
+        make_rows(DROP, len(excluded), position=excluded, kept=EXCLUDED),
+    )
 
 
 class _Firsts:

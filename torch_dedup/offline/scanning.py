@@ -74,7 +74,7 @@ def scan(
         hashed = hash_inputs(job, inputs, Wanted(exclusions, sketches=near is not None, without=suspects.groups))
         layout, records = hashed.layout, hashed.layout.records
         step = _round_up(records / _MOST_STEPS)
-        drops, tally = resolve(job, hashed, TallyOptions(top, step, blanks))
+        drops, tally = resolve(job, hashed, TallyOptions(top, step, blanks), list_drops=near is not None)
         shown = read_again(job, "repeats", inputs, layout, (leader.position for leader in tally.leaders))
         candidates = Candidates(hashed, layout.exchange(job.folder, DROP, drops.by_position))
         near_report = None if near is None else _scan_near(job, inputs, candidates, near, top)
