@@ -6,10 +6,12 @@ import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.utils import DataLoaderConfiguration, ProjectConfiguration
+from torch.distributed.device_mesh import init_device_mesh
 from torch.utils.data import DataLoader
 
 from tests.probe import with_duplicates
 from tests.probe_hugging_face import Counter, reset_accelerate
+from tests.processes import Job
 from torch_dedup import DedupDataLoader, DedupIterableDataset
 from torch_dedup.errors import DedupError, LogError, SetupError
 
@@ -92,6 +94,26 @@ def test_a_preview_loses_nothing_and_other_loaders_are_prepared_as_ever():
     assert loop.epoch(lambda index: list(plain)) == [1] * SIZE
     assert loop.accelerator.prepare(loop.loader) is loop.loader
     assert loop.loader.stats.unique == SIZE
+
+
+def test_a_load_during_the_last_batch_does_not_end_the_loaded_pass(tmp_path):
+    loop = Loop(1)
+    actions = {1: loop.accelerator.save_state, 6: loop.accelerator.load_state}
+    assert sum(loop.epoch(lambda index: index in actions and actions[index](tmp_path))) == 8
+    assert loop.epoch() == [1] * SIZE
+
+
+def rank_of_one_replica(folder):
+    accelerator = Accelerator(cpu=True)
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp_shard", "tp"))
+    accelerator._prepare_device_mesh = lambda: mesh
+    torch.save(torch.cat(list(accelerator.prepare(loader()))), folder / str(accelerator.process_index))
+
+
+def test_tensor_parallel_ranks_get_the_same_batches(tmp_path):
+    Job(rank_of_one_replica, tmp_path, ranks=2).succeed()
+    first, second = (torch.load(tmp_path / rank).tolist() for rank in "01")
+    assert first == second and sorted(first) == list(range(SIZE))
 
 
 def test_several_loaders_are_saved_in_order(tmp_path):

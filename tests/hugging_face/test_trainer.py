@@ -284,6 +284,21 @@ def test_a_set_up_that_cannot_be_exact_is_refused_at_once(tmp_path, options, mes
         make(tmp_path, **options)
 
 
+class ResumesByItself(CountingTrainer):
+    def train(self):
+        return super().train(transformers.trainer_utils.get_last_checkpoint(self.args.output_dir))
+
+
+def test_a_subclass_may_choose_the_checkpoint(tmp_path):
+    train(tmp_path, kind=ResumesByItself, save_strategy="steps", max_steps=3)
+    assert train(tmp_path, kind=ResumesByItself).model.trained() == [2] * SIZE
+
+
+def test_a_dataset_with_nothing_left_is_named(tmp_path):
+    with pytest.raises(SetupError, match="no batch to give"):
+        train(tmp_path, dedup={"exclude": ROWS})
+
+
 class OneAtATime(CountingTrainer):
     def get_batch_samples(self, epoch_iterator, num_batches, device):
         return super().get_batch_samples(epoch_iterator, 1, device)

@@ -39,7 +39,8 @@ def check(accelerator: Any) -> None:
 def ranks_per_replica(accelerator: Any) -> int:
     """How many neighbouring ranks need the same batch, for tensor or context parallelism."""
     mesh = accelerator._prepare_device_mesh()
-    return math.prod(mesh[name].size() for name in ("tp", "cp") if mesh and name in mesh.mesh_dim_names)
+    names = () if mesh is None else mesh.mesh_dim_names
+    return math.prod(mesh[name].size() for name in ("tp", "cp") if name in names)
 
 
 def list_as_prepared(accelerator: Any, loader: Any) -> None:

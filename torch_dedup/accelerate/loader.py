@@ -51,7 +51,8 @@ class PreparedLoader(DedupDataLoader):
                 for batch in batches:
                     self.end_of_dataloader = batches.finished
                     yield batch
-            session.end_pass()
+            if self._batches is batches and session.exhausted:  # Not after a later iter() or load.
+                session.end_pass()
         except GeneratorExit:
             if self._batches is batches:
                 session.stop()

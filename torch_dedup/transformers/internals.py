@@ -19,12 +19,14 @@ _NAMES = (
     "_get_collator_with_removed_columns",
     "_get_output_dir",
     "_get_train_sampler",
+    "_inner_training_loop",
     "_save_checkpoint",
     "_set_signature_columns_if_needed",
     "_signature_columns",
     "_train_batch_size",
     "callback_handler.callbacks",
     "get_batch_samples",
+    "get_tp_size",
     "set_initial_training_values",
 )
 # Earlier releases may take no optimizer step for a stream's last window, if it is short.
@@ -68,11 +70,20 @@ def put_first(trainer: Any, callback: Any) -> None:
 class PrivateOverrides(_Trainer):  # type: ignore[misc]
     """Overrides the Trainer's private methods, and passes them on under names of our own."""
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    dedup_checkpoint: Path | None = None  # The one that the loop resumes from.
+
+    def _inner_training_loop(
+        self, batch_size: Any = None, args: Any = None, resume_from_checkpoint: Any = None, **named: Any
+    ) -> Any:
+        """A subclass's `train` may have chosen the checkpoint, so only this call shows it."""
+        self.dedup_checkpoint = None if resume_from_checkpoint is None else Path(resume_from_checkpoint)
+        return super()._inner_training_loop(batch_size, args, resume_from_checkpoint, **named)
+
+    def _save_checkpoint(self, model: Any, trial: Any, *more: Any, **named: Any) -> None:
         """`on_save` would be too late for our state: by then older checkpoints are deleted."""
         folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
         with self.dedup_saving(folder):
-            super()._save_checkpoint(model, trial)
+            super()._save_checkpoint(model, trial, *more, **named)
 
     def set_initial_training_values(self, args: Any, dataloader: Any, *more: Any, **named: Any) -> Any:
         """The loop calls this as it starts. The first result is its number of epochs, and the last `max_steps`."""

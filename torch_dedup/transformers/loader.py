@@ -103,7 +103,8 @@ class TrainLoader(DataLoader[Any]):
         self.to_inputs = packed_inputs(trainer) if dataset.pack else None
         self.launcher, self.sized = Launcher(self), dataset.sized
         self._accelerator, self._rank_timeout = trainer.accelerator, rank_timeout
-        self._ranks_per_replica = accelerate_internals.ranks_per_replica(self._accelerator)
+        # DeepSpeed's tensor parallelism has no device mesh until the model is prepared.
+        self._ranks_per_replica = max(accelerate_internals.ranks_per_replica(self._accelerator), trainer.get_tp_size())
         self.session = self.new_session(logged=False)  # A training run puts its own here.
 
     @property

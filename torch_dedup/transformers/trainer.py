@@ -77,7 +77,6 @@ def _subclass(original: type) -> Any:
 class _Deduplicating(internals.PrivateOverrides):
     _dedup_settings: _Settings
     _dedup_run: TrainingRun | None = None  # The current or last one.
-    _dedup_checkpoint: Path | None = None
 
     @property
     def dedup_stats(self) -> Stats:
@@ -85,12 +84,20 @@ class _Deduplicating(internals.PrivateOverrides):
         return Stats() if self._dedup_run is None else self._dedup_run.session.stats
 
     def train(self, resume_from_checkpoint: Any = None, *more: Any, **named: Any) -> Any:
-        self._dedup_checkpoint = checkpoint = self._dedup_find_checkpoint(resume_from_checkpoint)
+        run = Path(self.args.output_dir)
+        if self.args.should_save:
+            checkpoints.repair(run)
+            checkpoints.keep_log_off_the_hub(run)
+        self.accelerator.wait_for_everyone()
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = self._dedup_last_checkpoint(run)
+        # A subclass's `train` may take no arguments.
+        arguments = (resume_from_checkpoint, *more) if resume_from_checkpoint or more else ()
         self._dedup_run = None
         skips, failure = self.args.ignore_data_skip, None
         self.args.ignore_data_skip = True  # The session leaves out what was trained on.
         try:
-            return super().train(None if checkpoint is None else str(checkpoint), *more, **named)
+            return super().train(*arguments, **named)
         except Exception as error:
             failure = f"Rank {self.args.process_index} failed: {error!r}"
             raise
@@ -103,17 +110,13 @@ class _Deduplicating(internals.PrivateOverrides):
             self.remove_callback(self._dedup_run)
             self._dedup_run.close(failure)
 
-    def _dedup_find_checkpoint(self, wanted: Any) -> Path | None:
-        run = Path(str(self.args.output_dir))
-        if self.args.should_save:
-            checkpoints.repair(run)
-            checkpoints.keep_log_off_the_hub(run)
-        found = Path(wanted) if wanted and wanted is not True else None
-        if wanted is True and self.is_world_process_zero() and (found := checkpoints.last_whole(run)) is None:
+    def _dedup_last_checkpoint(self, run: Path) -> str | None:
+        """Rank 0 chooses for all."""
+        found = None
+        if self.is_world_process_zero() and (found := checkpoints.last_whole(run)) is None:
             warnings.warn(f"{run} holds no checkpoint yet, so training starts from the beginning.", stacklevel=3)
-        self.accelerator.wait_for_everyone()
-        chosen: Path | None = broadcast_object_list([found])[0]
-        return chosen if wanted is True else found
+        chosen: str | None = broadcast_object_list([found and str(found)])[0]
+        return chosen
 
     def get_train_dataloader(self) -> TrainLoader:
         return self._dedup_settings.make_loader(self)
@@ -126,11 +129,15 @@ class _Deduplicating(internals.PrivateOverrides):
             )
         self._dedup_close_run()
         settings = self._dedup_settings
-        wal_dir = os.fspath(settings.wal_dir or Path(str(self.args.output_dir), LOG_FOLDER))
+        wal_dir = os.fspath(settings.wal_dir or Path(self.args.output_dir, LOG_FOLDER))
         self._dedup_run = run = TrainingRun(self, loader, wal_dir, settings.embed)
         internals.put_first(self, run)
-        if self._dedup_checkpoint is not None:
-            run.resume(self._dedup_checkpoint)
+        if self.dedup_checkpoint is not None:
+            run.resume(self.dedup_checkpoint)
+        if loader.sized and not len(loader):
+            raise SetupError(
+                "The train_dataset has no batch to give, once duplicates and excluded records are dropped."
+            )
         return run.limits
 
     def dedup_saving(self, folder: Path) -> AbstractContextManager[None]:
