@@ -138,7 +138,7 @@ def test_frames_are_a_tag_a_length_and_a_payload():
 
 
 def test_the_published_vectors_hold():
-    page = (Path(__file__).parents[2] / "docs" / "digests.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/internals/digest-format.md").read_text(encoding="utf-8")
     vectors = re.findall(r"^\| `(digest\(.*\))` \| `([0-9a-f]{16})` \|$", page, re.MULTILINE)
     assert len(vectors) > 25
     names = globals() | {"UUID": uuid.UUID, "MonthDayNano": pytest.importorskip("pyarrow").MonthDayNano}

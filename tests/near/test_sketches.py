@@ -84,7 +84,7 @@ def test_a_character_newer_than_unicode_14_is_a_word_and_is_never_folded():
 
 
 def test_the_published_vectors_hold():
-    page = (Path(__file__).parents[2] / "docs" / "sketch-format.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/internals/sketch-format.md").read_text()
     rows = re.findall(r"^\| `(.+)` \| (\d+) \| `([0-9a-f]{16})` \|$", page, re.MULTILINE)
     assert len(rows) >= 8
     for source, count, start in rows:

@@ -1,4 +1,4 @@
-"""The record, at a destination, of where each source file's content is. docs/files.md defines the format."""
+"""The record, at a destination, of where each source file's content is. See docs/internals/files-format.md."""
 
 import json
 import os

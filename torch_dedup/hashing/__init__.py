@@ -1,4 +1,4 @@
-"""Turns a record, or a batch of Arrow rows, into 64-bit digests. docs/digests.md defines the encoding."""
+"""Turns a record, or a batch of Arrow rows, into 64-bit digests. See docs/internals/digest-format.md."""
 
 from torch_dedup.hashing.batches import digest_batch
 from torch_dedup.hashing.format import ENCODING_VERSION

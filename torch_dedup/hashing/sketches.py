@@ -1,7 +1,7 @@
 """Sketches: 64 bytes a record, from which the similarity of two records is estimated.
 
 A sketch has 128 bins of four bits. Each bin is decided by one of the key's shingles, chosen by hash, so two
-sketches agree in about the share of bins that the keys have of shingles in common. docs/sketch-format.md
+sketches agree in about the share of bins that the keys have of shingles in common. docs/internals/sketch-format.md
 defines the format.
 """
 

@@ -1,4 +1,4 @@
-"""Splits keys into hashed words, and words into shingles. docs/sketch-format.md defines both."""
+"""Splits keys into hashed words, and words into shingles. docs/internals/sketch-format.md defines both."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple

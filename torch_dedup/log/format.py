@@ -1,4 +1,4 @@
-"""The bytes of a log: frames, segment headers and snapshots. docs/log-format.md defines them."""
+"""The bytes of a log: frames, segment headers and snapshots. docs/internals/log-format.md defines them."""
 
 import json
 import struct
