@@ -32,11 +32,14 @@ def skip_without_deepspeed(setup):
 class OnTheGpu(Probe):
     def training_step(self, batch, batch_idx):
         assert batch.is_cuda
-        return super().training_step(batch, batch_idx)
+        # Lightning divides the loss by the window's length, and DeepSpeed does so again.
+        again = self.trainer.accumulate_grad_batches if isinstance(self.trainer.strategy, DeepSpeedStrategy) else 1
+        return super().training_step(batch, batch_idx) * again
 
     def configure_optimizers(self):
         assert self.trainer.estimated_stepping_batches > 0  # It fetches a batch before the state is restored.
-        return super().configure_optimizers()
+        # FSDP cannot load an optimizer that has no state.
+        return torch.optim.SGD(self.parameters(), lr=1, momentum=1e-30)
 
     def on_train_end(self):
         torch.save(self.trained(), f"{self.trainer.default_root_dir}/result.pt")

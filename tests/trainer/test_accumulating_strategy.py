@@ -32,7 +32,7 @@ class Engine(pl.plugins.Precision):
     def optimizer_step(self, optimizer, model, closure, **options):
         closure()
         self.batches += 1
-        if self.batches % model.trainer.accumulate_grad_batches == 0 or getattr(model, "boundary", False):
+        if getattr(model, "boundary", self.batches % model.trainer.accumulate_grad_batches == 0):
             if self.by_hand:
                 model.counts.data -= model.counts.grad
             else:
@@ -54,6 +54,9 @@ class LikeDeepSpeed(Probe):
     """Has the two names of DeepSpeed's engine that the callback uses."""
 
     global_steps = 0
+
+    def optimizer_zero_grad(self, *_):
+        self.counts.grad = None  # As below ZeRO stage 2.
 
     def set_gradient_accumulation_boundary(self, boundary):
         self.boundary = boundary
@@ -87,11 +90,12 @@ def test_a_save_on_an_exception_just_after_the_engines_turn_is_exact(tmp_path, c
     assert run(tmp_path, LikeDeepSpeed(SIZE), resume=tmp_path / "on_exception.ckpt").trained() == [3] * SIZE
 
 
-def test_an_unknown_engine_is_followed_by_its_optimizer(tmp_path):
+@pytest.mark.parametrize("accumulate", [3, 21])
+def test_an_unknown_engine_is_followed_by_its_optimizer_across_epochs(tmp_path, accumulate):
     saver = SaveEverywhere(tmp_path)
-    assert run(tmp_path, Probe(SIZE), by_hand=False, callbacks=[saver]).trained() == [3] * SIZE
+    assert run(tmp_path, Probe(SIZE), accumulate, by_hand=False, callbacks=[saver]).trained() == [3] * SIZE
     for path in saver.paths[:-2]:
-        model = run(tmp_path, Probe(SIZE), by_hand=False, resume=path)
+        model = run(tmp_path, Probe(SIZE), accumulate, by_hand=False, resume=path)
         saved = torch.load(path)["state_dict"]["counts"].round().long()
         seen = torch.bincount(torch.tensor([record for batch in model.batches for record in batch]), minlength=SIZE)
         assert (saved + seen).tolist() == [3] * SIZE, path

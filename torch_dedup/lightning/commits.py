@@ -16,7 +16,7 @@ class CommitTracker:
     """Counts the Trainer's batches since its last `iter()`. The n-th holds each loader's n-th batch, if it had one.
 
     An epoch can end with gradients that wait for a step of the next epoch: under manual optimization, and under a
-    strategy that accumulates by itself. We call its last batches *carried over*. Their pass ends with the epoch,
+    strategy that counts windows across epochs. We call its last batches *carried over*. Their pass ends with the epoch,
     but they are committed only at that step. A checkpoint has no gradients, so a resume gives them again first.
     """
 
@@ -107,8 +107,8 @@ class CommitTracker:
             self._window_start = self._loop.earlier_batches
         self._started += 1
         self._loop.end_epoch_with_the_stream()
-        if self._steps and self._epochs_ended + 1 == self._trainer.max_epochs and self._loop.on_last_batch:
-            self._steps.force_step()  # No later epoch would complete the window.
+        if self._steps is not None:
+            self._steps.tell_deepspeed(steps_now=self._loop.on_last_batch_of_window or self._loop.on_last_batch)
 
     def end_batch(self) -> None:
         if not self._in_batch:

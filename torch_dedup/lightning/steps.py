@@ -10,8 +10,8 @@ from torch_dedup.errors import SetupError
 
 
 def strategy_accumulates(trainer: Any) -> bool:
-    """Whether the strategy decides when to step. DeepSpeed's counts batches across epochs, and Lightning's
-    `global_step` then moves at other batches than the weights do."""
+    """Whether the strategy decides when to step, as DeepSpeed's does. Lightning's `global_step` may then move at
+    other batches than the weights do."""
     return bool(trainer.strategy.handles_gradient_accumulation and trainer.accumulate_grad_batches > 1)
 
 
@@ -49,10 +49,14 @@ class StepWatcher:
             self._count = count
             self._notice()
 
-    def force_step(self) -> None:
-        """Have DeepSpeed step after the current batch, even if its window is not full."""
+    def tell_deepspeed(self, steps_now: bool) -> None:
+        """Whether to step after the current batch.
+
+        Left alone, its windows drift apart from Lightning's after the first epoch. Lightning then clears gradients
+        in the middle of them, and below ZeRO stage 2 those batches never reach the weights.
+        """
         if self._engine is not None:
-            self._engine.set_gradient_accumulation_boundary(True)
+            self._engine.set_gradient_accumulation_boundary(steps_now)
 
     def check_steps_are_visible(self) -> None:
         if not self._saw_a_step and self._trainer.global_step > self._first_global_step:
