@@ -113,3 +113,24 @@ def test_a_large_array_has_the_digest_of_its_nested_lists(dtype, shape):
     for view in array, array.T:
         tensor = torch.from_numpy(view.astype(view.dtype.newbyteorder("=")))
         assert digest(view) == digest(tensor) == digest({"x": tensor}, "x") == digest(view.tolist())
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_tuples_of_arrays_have_the_digests_of_their_records(seed, monkeypatch):
+    monkeypatch.setattr("torch_dedup.hashing.records._kernels_pay", lambda: True)
+    rng = random.Random(seed)
+    makers = [
+        lambda: torch.randint(rng.choice([9, 2**20, 2**40]), (3,)),
+        lambda: torch.randint(9, (rng.randrange(3),)),
+        lambda: torch.rand(2, 3),
+        lambda: torch.rand(3).bfloat16(),
+        lambda: torch.rand(3) > 0.5,
+        lambda: torch.tensor(rng.choice([1, -(2**40)])),
+        lambda: torch.tensor(rng.choice([0.1, -0.0, float("nan")]), dtype=rng.choice([torch.half, torch.float])),
+        lambda: torch.tensor(rng.random() < 0.5),
+        lambda: np.arange(3),
+        lambda: rng.choice([None, "text", 1, 2.5, [1, 2, 3]]),
+    ]
+    chosen = [rng.choice(makers[:9]), *rng.choices(makers, k=rng.randrange(3))]
+    records = [tuple(make() for make in chosen) for _ in range(40)]
+    assert digest_records(records).tolist() == [digest(record) for record in records]

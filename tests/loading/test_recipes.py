@@ -260,3 +260,11 @@ def test_a_half_trained_document_that_does_not_come_again_is_reported():
     tokens(loader, 1)
     with pytest.warns(match="their ends were left out"):
         tokens(resumed(saved(loader), ALL[:2], 1, {"pack": Blocks(4), "transform": lambda record: [7] * 6}))
+
+
+@pytest.mark.parametrize("kind", [pa.list_(pa.uint16()), pa.large_list(pa.int64()), pa.list_(pa.int32(), 3)])
+def test_tokens_in_arrow_are_packed_as_the_same_records_in_a_list(kind):
+    rows = [{"input_ids": [n, n + 1, n + 2], "labels": [0, n, 1], "mask": [1, 0, 1], "n": n} for n in RECORDS]
+    table = pa.Table.from_pylist(rows, pa.schema({"input_ids": kind, "labels": kind, "mask": kind, "n": pa.int8()}))
+    stored, listed = (list(make(source, 2, {"pack": Blocks(7)})) for source in (table, rows))
+    torch.testing.assert_close(stored, listed, rtol=0, atol=0)

@@ -74,15 +74,15 @@ class Ledger:
             self._cursor.apply(entry.step)
             self._committed += 1
             try:
-                self._append(entry.kept.commit(entry.number), entry.continued)
+                self._append(self.optimizer_step - 1, entry.kept.commit(entry.number), entry.continued)
             except LogError as error:  # On a full disk the log keeps the step for its next try.
                 failure = error
         if failure is not None:
             raise failure
 
-    def _append(self, records: Fingerprints, continued: Sequence[int] = ()) -> None:
+    def _append(self, step: int, records: Fingerprints, continued: Sequence[int] = ()) -> None:
         if self._logged:
-            step, digests = self.optimizer_step - 1, np.array(continued, np.uint64) if continued else None
+            digests = np.array(continued, np.uint64) if continued else None
             self._log.append(self._cursor.pass_index, step, records.digests, records.sketches, digests)
 
     def flush(self) -> None:
@@ -170,7 +170,8 @@ class Ledger:
         self._start_over(log, saved)
         # Version 1 logged a packed document with its last token, and not with its first.
         if version == 1 and saved.cursor.unfinished:
-            self._append(Fingerprints(np.array([each.digest for each in saved.cursor.unfinished], np.uint64)))
+            digests = np.array([each.digest for each in saved.cursor.unfinished], np.uint64)
+            self._append(self.optimizer_step, Fingerprints(digests))
 
     def reset(self) -> None:
         self._start_over(Log(self._directory, self._keys[0]), Saved(Cursor()))

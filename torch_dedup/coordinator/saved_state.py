@@ -34,6 +34,7 @@ class _Version1:
     last_pass: dict[str, Count]
     seeds: list[Seeds]
     partial: list[tuple[tuple[int, int], Count]]
+    global_step: Count | None = None  # Under Lightning.
 
 
 def encode(saved: Saved, notes: Mapping[str, Any]) -> str:
@@ -73,4 +74,4 @@ def _from_version_1(old: _Version1) -> Saved:
         {"": Stats(**old.last_pass)},
         version_1=True,
     )
-    return Saved(cursor, old.step)
+    return Saved(cursor, old.step if old.global_step is None else old.global_step)

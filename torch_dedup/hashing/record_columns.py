@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from torch_dedup.hashing.frames import Frames, hash_fields, hash_values, pack_grids, running_total
+from torch_dedup.hashing.frames import Frames, hash_fields, hash_values, join_items, pack_grids, running_total, steps
 from torch_dedup.hashing.keys import Field, pick
 from torch_dedup.hashing.values import encode
 
@@ -19,7 +19,7 @@ _MAX_VALUE_BYTES = 1 << 14
 
 def hash_array_records(rows: list[Any], fields: tuple[Field, ...] | None, seed: int) -> NDArray[np.uint64] | None:
     """The digests of a block of arrays, or of records that hold arrays. None if they are too irregular."""
-    names = None
+    names, are_tuples = None, not fields and type(rows[0]) is tuple
     if fields:
         columns = [[pick(row, field) for row in rows] for field in fields]
     elif type(rows[0]) is dict:
@@ -29,13 +29,22 @@ def hash_array_records(rows: list[Any], fields: tuple[Field, ...] | None, seed: 
         if set(map(type, names)) != {str}:
             return None
         columns = [list(map(itemgetter(name), rows)) for name in names]
+    elif are_tuples:
+        if set(map(type, rows)) != {tuple} or len(set(map(len, rows))) > 1:
+            return None
+        columns = list(map(list, zip(*rows, strict=True)))
     else:
         columns = [rows]
     frames = []
     for column in columns:
-        if (encoded := _arrays(column) or _small_values(column, int(names is not None))) is None:
+        if (encoded := _arrays(column) or _small_values(column, int(names is not None or are_tuples))) is None:
             return None
         frames.append(encoded)
+    if are_tuples:
+        items = Frames.nulls(len(rows) * len(frames))
+        for place, encoded in enumerate(frames):
+            items.put(np.arange(place, len(items), len(frames)), encoded)
+        return hash_values(join_items(items, steps(0, len(frames), len(rows))), seed)
     return hash_values(frames[0], seed) if names is None and len(frames) == 1 else hash_fields(frames, names, seed)
 
 
@@ -46,6 +55,8 @@ def _arrays(values: list[Any]) -> Frames | None:
         return None
     try:
         shapes = list(map(attrgetter("shape"), values))
+        if not any(shapes) and kinds != {np.ndarray}:  # Labels, as a TensorDataset gives them.
+            return _small_values(list(map(torch.Tensor.item, values)), 1)
         inner_shapes = {shape[1:] for shape in set(shapes)}
         lengths = np.fromiter(map(itemgetter(0), shapes), np.int64, len(values))
         offsets = running_total(lengths) * math.prod(shapes[0][1:])

@@ -111,7 +111,10 @@ def _compiled(rows: list[Any], fields: tuple[Field, ...] | None, seed: int) -> N
     # The first record only chooses the way. Every way gives the same digests.
     first = rows[0]
     values = [pick(first, field) for field in fields] if fields else [first]
-    kinds = set(map(type, first.values() if not fields and type(first) is dict else values))
+    if not fields and type(first) in (dict, tuple):
+        kinds = set(map(type, first.values() if type(first) is dict else first))
+    else:
+        kinds = set(map(type, values))
     if np.ndarray in kinds or getattr(sys.modules.get("torch"), "Tensor", None) in kinds:
         from torch_dedup.hashing.record_columns import hash_array_records
 

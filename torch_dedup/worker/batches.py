@@ -14,7 +14,7 @@ from xxhash import xxh3_64_intdigest
 from torch_dedup.errors import stray_stop_iteration
 from torch_dedup.planning.orders import Integers, Pick
 from torch_dedup.worker import seeding
-from torch_dedup.worker.columnar import to_columns
+from torch_dedup.worker.columnar import stored_tokens, to_columns
 from torch_dedup.worker.held_records import HeldRecords
 from torch_dedup.worker.options import Input, Options
 from torch_dedup.worker.packing import Blocks, Columns, Piece, join, token_columns
@@ -83,7 +83,7 @@ class TokenPreparer(Preparer):
             return document, token_columns(document)
 
         is_edited = transform is not None or self._batching.is_custom
-        records = editable_records(chunk.records(), self._are_lent) if is_edited else chunk.records()
+        records = editable_records(chunk.records(), self._are_lent) if is_edited else stored_tokens(chunk)
         documents = apply(tokenize_one, "transform", chunk, records, self._input.key)
         self._documents.update(zip(positions.tolist(), documents, strict=True))
         tokens = (columns["input_ids"] for _, columns in documents)

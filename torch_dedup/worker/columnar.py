@@ -1,6 +1,7 @@
 """Batches as columns, with no Python object for a row."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from torch_dedup.errors import SourceError
+from torch_dedup.errors import SetupError, SourceError
+from torch_dedup.sources.chunks import ArrowChunk, Chunk
 
 
 def to_columns(batches: Sequence[pa.RecordBatch], output: str) -> Any:
@@ -53,3 +55,26 @@ def _to_tensor(name: str, column: pa.Array) -> Any:
             "Leave it out with columns=, or use output='arrow' and convert it in transform=."
         )
     return torch.from_numpy(np.array(values.to_numpy(zero_copy_only=False)).reshape(shape))
+
+
+def stored_tokens(chunk: Chunk) -> list[Any]:
+    """The chunk's records for packing. Those in Arrow have only their lists of numbers, as NumPy views."""
+    columns = {}
+    with suppress(SetupError):  # Their source has a transform of its own.
+        if isinstance(chunk.keyed(None), ArrowChunk):
+            columns = dict(zip((batch := chunk.arrow()).schema.names, batch.columns, strict=True))
+    lists = {name: column for name, column in columns.items() if hasattr(column.type, "value_type")}
+    if "input_ids" not in lists or not all(map(_is_plain_list, lists.values())):
+        return chunk.records()
+    values = [
+        (name, column.values.to_numpy().astype(np.int64, copy=False), column.offsets.to_numpy().tolist())
+        for name, column in lists.items()
+    ]
+    return [{name: each[ends[row] : ends[row + 1]] for name, each, ends in values} for row in range(len(chunk))]
+
+
+def _is_plain_list(column: pa.Array) -> bool:
+    is_list = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
+    return (
+        is_list and pa.types.is_integer(column.type.value_type) and not (column.null_count or column.values.null_count)
+    )

@@ -53,7 +53,7 @@ def token_columns(document: Any) -> Columns:
             f"'input_ids', but got {document!r:.80}. Tokenize one record in transform=, without "
             "return_tensors=."
         )
-    columns = {"input_ids": ids.astype(np.int64)}
+    columns = {"input_ids": ids.astype(np.int64, copy=ids.flags.writeable)}
     for name, value in fields.items():
         if (
             name != "input_ids"
