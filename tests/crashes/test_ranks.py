@@ -308,6 +308,11 @@ def ranks_with_other_data(folder):
         assert set(flat(everyone(batches))) == set(records), name
         assert (len(batches), again.stats.records, again.stats.unique) == (20, read, 400), name
 
+    options = {"filter": lambda record: record % 3 == (rank + 1) % 3, "key": lambda record: record + 0 * rank}
+    assert set(
+        flat(everyone([batch.tolist() for batch in DedupDataLoader(DedupIterableDataset(records, **options), 7)]))
+    ) == set(records)
+
 
 def test_ranks_that_hold_other_data_or_another_order_lose_nothing(tmp_path):
     Job(ranks_with_other_data, tmp_path, ranks=3).succeed()

@@ -1,11 +1,12 @@
 """Ordinary mistakes on one rank. Each is either harmless, or an error that names its cause."""
 
-import itertools
 import json
 import os
 import random
+import re
 import socket
 import threading
+from argparse import Namespace
 from dataclasses import dataclass
 from functools import partial
 
@@ -15,11 +16,22 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
+import torch_dedup
+from tests.loading.test_fast_resume import parquet
 from tests.loading.test_loader import ALL, RECORDS, flat, make, resumed, saved, train
 from tests.probe import QUIET, Probe, ValidatingProbe, worker_share
-from torch_dedup import Blocks, DedupDataLoader, DedupIterableDataset, FileSource, TokenBudget, digest
+from torch_dedup import (
+    Blocks,
+    DedupCallback,
+    DedupDataLoader,
+    DedupIterableDataset,
+    FileSource,
+    Mix,
+    TokenBudget,
+    digest,
+)
 from torch_dedup.errors import SetupError, SourceError
 from torch_dedup.loading import plain_passes
 from torch_dedup.transport.sockets import Address, Client
@@ -100,11 +112,10 @@ def test_a_file_rewritten_with_the_same_size_and_time_is_read_again(tmp_path):
     [
         [{"id": row["id"]} for row in ROWS],
         [{**row, "score": 0.5} for row in ROWS],
-        [{**row, "score": 0.5} for row in ROWS[::-1]],
         [{"id": row["id"], "content": row["text"]} for row in ROWS],
         [{**row, "id": str(row["id"])} for row in ROWS],
     ],
-    ids=["fewer", "more", "more, reordered", "renamed", "retyped"],
+    ids=["fewer", "more", "renamed", "retyped"],
 )
 @pytest.mark.parametrize("kind", ["list", "stream", "file"])
 def test_other_fields_at_a_resume_without_a_key_are_refused(changed, kind, tmp_path):
@@ -333,14 +344,114 @@ def test_a_filter_comes_before_the_key_and_displaces_nothing(workers):
     assert again.dataset.indices() == list(range(1, 200, 2)) and len(list(again.dataset)) == 100
 
 
-def test_a_looser_filter_brings_back_what_finished_files_held(tmp_path):
-    for name, numbers in {"a": range(50), "b": range(50, 100)}.items():
-        write_lines(tmp_path / f"{name}.jsonl", numbers)
-    blocked = {3, 4}
-    options = {"filter": lambda row: row["id"] not in blocked}
-    done, state = halfway(tmp_path, **options)
-    blocked.remove(3)
-    assert flat(done + rest(state, tmp_path, **options)) == [number for number in ALL if number != 4]
+class Config:
+    least = 0
+
+
+class Threshold:
+    def __init__(self, least):
+        self.least = least
+
+    @property
+    def limit(self):
+        return self.least
+
+    def __call__(self, row):
+        return row["id"] >= self.limit
+
+
+def _with_class_attribute(least):
+    Config.least = least
+    return lambda row: row["id"] >= Config.least
+
+
+def _reading(value, get):
+    return lambda row: row["id"] >= get(value)
+
+
+FILTERS = {
+    "closure": lambda least: lambda row: row["id"] >= least,
+    "class attribute": _with_class_attribute,
+    "object": Threshold,
+    "arguments": lambda least: _reading(Namespace(least=least, resume=random.random()), lambda args: args.least),
+    "set": lambda least: partial(lambda blocked, row: row["id"] not in blocked, set(range(least))),
+    "array": lambda least: _reading(np.array([least]), np.max),
+    "dict": lambda least: _reading({"least": least, "check": len}, lambda config: config["least"]),
+    "model": lambda least: _reading(torch.nn.Threshold(least, least), lambda model: model(torch.zeros(1))),
+}
+
+
+@pytest.mark.parametrize("name", FILTERS)
+def test_a_looser_filter_brings_back_what_finished_files_held_and_the_same_one_skips_them(name, tmp_path):
+    source = parquet(tmp_path, list(range(500)))
+    loader = make(source, 10, {"filter": FILTERS[name](20)}, collate_fn=ids)
+    done, state = train(loader, 40), saved(loader)
+    train(loader)
+    source.pieces_read()
+    assert flat(done + rest(state, source, filter=FILTERS[name](20))) == list(range(20, 500))
+    assert (len(source.pieces_read()) < 5) == (name != "model")
+    assert flat(done + rest(state, source, filter=FILTERS[name](10))) == list(range(10, 500))
+
+
+def test_a_new_column_is_refused_also_in_another_order_or_under_another_name():
+    _, state = halfway(ROWS)
+    wider = [{**row, "score": 1} for row in ROWS]
+    for source in (wider[::-1], Mix({"renamed": wider})):
+        with pytest.raises(SetupError, match="fields or types have changed"):
+            rest(state, source)
+
+
+def test_later_passes_may_bring_records_with_other_fields_or_values():
+    passes = iter([ROWS, [{**row, "text": "new"} for row in ROWS], [{"id": -1, "text": "", "optional": 1}]])
+    loader = make(lambda: next(passes), 10, {"scope": "run"}, collate_fn=ids)
+    assert [len(flat(train(loader))) for _ in range(3)] == [100, 100, 1]
+
+
+class Remembering(IterableDataset):
+    """As streams with a state usually are: it goes on from where it was, in tables of `rows` or in records."""
+
+    def __init__(self, rows=None):
+        self.position, self.rows = 0, rows
+
+    def __iter__(self):
+        while self.position < 1000:
+            start, self.position = self.position, self.position + (self.rows or 1)
+            numbers = range(start, self.position)
+            yield pa.table({"id": numbers, "text": ["x" * 50_000] * self.rows}) if self.rows else {"id": start}
+        self.position = 0
+
+    def state_dict(self):
+        return {"position": self.position}
+
+    def load_state_dict(self, state):
+        self.position = state["position"]
+
+
+@pytest.mark.parametrize("rows", [None, 500])
+@pytest.mark.parametrize("fast_forward", [False, True])
+def test_a_stream_that_keeps_its_position_loses_nothing_to_a_preview_a_break_or_a_resume(rows, fast_forward):
+    loader = make(Remembering(rows), 10, {"fast_forward": fast_forward}, collate_fn=ids)
+    next(iter(loader))
+    done = train(loader, 25) + train(loader, 45)
+    state = saved(loader)
+    assert flat(done + train(loader)) == list(range(1000))
+    assert flat(done + rest(state, Remembering(rows), fast_forward=fast_forward)) == list(range(1000))
+
+
+def test_an_audits_counts_survive_a_change_of_the_excluded_set():
+    loader = make(dataset={"audit": True})
+    train(loader, 12)
+    again = resumed(saved(loader), dataset={"audit": True, "exclude": [-1]})
+    train(again)
+    assert again.stats[:3] == (150, 100, 50)
+
+
+def test_the_advised_filter_works_for_a_sample_whose_names_are_not_compared():
+    samples = [{"__key__": str(n), "__url__": "a.tar", "id": n} for n in ALL]
+    with pytest.raises(ZeroDivisionError) as caught:
+        list(DedupIterableDataset(samples, transform=lambda row: 1 / (row["id"] - 5)))
+    advised = eval(re.search(r"filter=(lambda .* != \d+)", caught.value.__notes__[0])[1], {"torch_dedup": torch_dedup})
+    assert [row["id"] for row in DedupIterableDataset(samples, filter=advised)] == ALL[:5] + ALL[6:]
 
 
 def test_skipped_lines_are_counted_once_across_a_resume(tmp_path):
@@ -380,13 +491,19 @@ def test_the_count_is_kept_in_the_state_while_the_data_is_the_same():
     assert len(resumed(state, [*RECORDS, *range(100, 120)], 6, options)) == 20
 
 
-def test_a_pass_that_outgrows_its_length_is_refused_before_a_trainer_could_cut_it_short():
-    records = list(ALL)
-    loader = make(records, 10, {"sized": True})
-    assert len(loader) == 10
-    records.append(100)
-    with pytest.raises(SetupError, match="more steps than sized=True counted"):
-        list(itertools.islice(loader, 10))
+@pytest.mark.parametrize("growth", [-15, 1, 30])
+def test_lightning_trains_on_a_whole_pass_that_has_left_its_length(growth):
+    records, callback = list(ALL), DedupCallback()
+
+    def change(_):
+        records[:] = range(100 + growth)
+
+    model = Probe(130, {"epoch_end": change})
+    trainer = pl.Trainer(
+        callbacks=[callback], max_epochs=2, accumulate_grad_batches=3, enable_checkpointing=False, **QUIET
+    )
+    trainer.fit(model, DataLoader(DedupIterableDataset(records, sized=True), 10))
+    assert model.trained() == [(n < 100) + (n < 100 + growth) for n in range(130)]
 
 
 @pytest.mark.parametrize("options", [{"scope": "run"}, {"pack": TokenBudget(8)}])

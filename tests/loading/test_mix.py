@@ -14,8 +14,8 @@ from tests.loading.test_fast_resume import parquet
 from tests.loading.test_loader import ALL, flat, make, resumed, saved, train
 from tests.loading.test_recipes import tokens
 from tests.probe import worker_share
-from torch_dedup import Blocks, Containing, DedupIterableDataset, Mix, Steps
-from torch_dedup.errors import LogError, SetupError
+from torch_dedup import Blocks, Containing, DedupIterableDataset, Mix, Steps, normalized_text
+from torch_dedup.errors import DigestError, LogError, SetupError
 
 WEB, CODE = list(range(3000)), list(range(10_000, 11_000))
 
@@ -94,6 +94,16 @@ def test_a_source_may_join_a_mixture_at_a_resume_but_not_change_its_key():
     assert flat(done + train(again)) == [*ALL, 100]
     with pytest.raises((SetupError, LogError), match="key"):
         train(resumed(state, again.dataset.source, 10, {**options, "key": {"a": "other", "b": "n"}}))
+
+
+def test_an_excluded_set_is_compared_under_each_sources_own_key():
+    mix = Mix({"web": [{"text": "A  b"}, {"text": "c"}], "code": [{"content": "A  b"}, {"content": "a b", "x": 1}]})
+    keys = {"web": normalized_text("text"), "code": "content"}
+    assert list(DedupIterableDataset(mix, key=keys, exclude=["a b"])) == [{"content": "A  b"}, {"text": "c"}]
+    with pytest.raises(DigestError, match="exclude_key="):
+        list(DedupIterableDataset(mix, key=keys, exclude=[{"content": "c", "answer": 1}]))
+    options = {"exclude": [{"content": "c", "answer": 1}], "exclude_key": {"web": "text"}}
+    assert {"text": "c"} not in list(DedupIterableDataset(mix, key=keys, **options))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from torch_dedup.coordinator.ledger import Ledger
 from torch_dedup.hashing.fingerprints import Fingerprints
 from torch_dedup.planning.orders import NOBODY, Lengths, More, Offer, Tokenize
 from torch_dedup.planning.stats import total
-from torch_dedup.transport.messages import TRAINER, Abort, End, Hello, Orders, Start
+from torch_dedup.transport.messages import TRAINER, Abort, End, Filter, Hello, Orders, Start
 
 
 def spread(values):
@@ -19,10 +19,10 @@ def spread(values):
 class Job:
     """`streams[rank][worker]` lists a worker's records, which are small integers. A mixture has one such a source."""
 
-    def __init__(self, streams, settings, rng, state=None, length=None, key=int, size=None):
+    def __init__(self, streams, settings, rng, state=None, length=None, key=int):
         self.sources = streams if len(settings.sources) > 1 else [streams]
         self.layout = list(map(len, self.sources[0]))
-        self.settings, self.rng, self.length, self.key, self.size = settings, rng, length, key, size
+        self.settings, self.rng, self.length, self.key = settings, rng, length, key
         self.ledger = Ledger(None, [""], logged=True)
         if state is not None:
             self.ledger.load(state, ())
@@ -36,7 +36,7 @@ class Job:
     def run(self):
         """Each step's batches, by rank. With packing, a batch lists (record, first token, end)."""
         for rank, workers in enumerate(self.layout):
-            hello = Hello(self.settings, workers, rank, (0, 0, 0), [""] * len(self.sources), size=self.size)
+            hello = Hello(self.settings, workers, rank, (0, 0, 0), [Filter()] * len(self.sources))
             self.coordinator.hear(0, rank, TRAINER, hello)
         self._take_mail()
         while self.end is None:

@@ -1,12 +1,11 @@
 """What a pass starts from: the ranks' common settings, and the set as the log gives it back."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import fields
 
 from torch_dedup.coordinator.ledger import Ledger
 from torch_dedup.errors import SetupError
 from torch_dedup.hashing.fingerprints import Fingerprints
-from torch_dedup.hashing.naming import same_key
+from torch_dedup.hashing.naming import same_key, without_code
 from torch_dedup.index.rules import make_rule
 from torch_dedup.index.two_stage import TwoStageSet
 from torch_dedup.planning.cursor import Cursor
@@ -14,21 +13,33 @@ from torch_dedup.planning.screening import Screen
 from torch_dedup.planning.settings import Settings
 from torch_dedup.sources.exclusion import Exclusion
 from torch_dedup.tables import DigestCounter
-from torch_dedup.transport.messages import Hello, Resume
+from torch_dedup.transport.messages import Filter, Hello, Resume
 
 _SPOKEN = {"capacity": "batch size", "shuffle_seed": "shuffle seed"}
 
 
 def agreed_settings(hellos: Sequence[Hello]) -> Settings:
-    first = hellos[0].settings
+    first = _what_must_agree(hellos[0])
     for rank, hello in enumerate(hellos):
-        for name in (field.name for field in fields(Settings)):
-            if getattr(hello.settings, name) != getattr(first, name):
+        for name, value in _what_must_agree(hello).items():
+            if value != first[name]:
                 raise SetupError(
-                    f"Rank {rank} has {_SPOKEN.get(name, name)} {getattr(hello.settings, name)!r} where rank 0 has "
-                    f"{getattr(first, name)!r}. Build the dataset and the loader with the same options on every rank."
+                    f"Rank {rank} has {name} {value!r} where rank 0 has {first[name]!r}. Build the dataset and the "
+                    "loader with the same options on every rank."
                 )
-    return first
+    return hellos[0].settings
+
+
+def _what_must_agree(hello: Hello) -> dict[str, object]:
+    options = {_SPOKEN.get(name, name): value for name, value in vars(hello.settings).items() if name != "sources"}
+    sources = hello.settings.sources
+    return options | {
+        "weights": {source.name: source.weight for source in sources},
+        # Not the function's code: it may read a path that differs from node to node.
+        "key": [without_code(source.key) for source in sources],
+        "sources that split themselves": [source.shards_itself for source in sources],
+        "items of Containing with the hash": hello.benchmarks,
+    }
 
 
 def check_resumable(cursor: Cursor, settings: Settings) -> None:
@@ -76,18 +87,21 @@ def _with_sketches(history: Iterator[Fingerprints], settings: Settings) -> Itera
         yield block
 
 
-def what_workers_must_know(ledger: Ledger, cursor: Cursor, screen: Screen) -> list[Resume]:
-    sources = cursor.sources_in_use
-    has_history = bool(ledger.count(screen.settings.scope))
-    # Under new names, the sources are held to the key that the log began with.
-    fallback = "" if any(source.key for source in sources) else ledger.key
+def what_workers_must_know(ledger: Ledger, cursor: Cursor, screen: Screen, filters: Sequence[Filter]) -> list[Resume]:
+    has_history, is_mid_pass = bool(ledger.count(screen.settings.scope)), bool(ledger.count("epoch"))
+    retired = [source.sample for name, source in cursor.sources.items() if name not in cursor.weights and source.sample]
     resumes = []
-    for source in sources:
-        # Where each commit must cancel a record that is read again, none may be skipped.
-        bookmarks = source.bookmarks if screen.replays is None else {}
-        tokens = {name: bookmark.token for name, bookmark in bookmarks.items()}
-        sizes = {name: bookmark.records for name, bookmark in bookmarks.items()}
-        resumes.append(
-            Resume(tokens, sizes, source.key or fallback, source.sample) if has_history else Resume(tokens, sizes)
+    for source, its_filter in zip(cursor.sources_in_use, filters, strict=True):
+        # Nothing may be skipped if replayed records must be counted, or if the filter may have changed unseen.
+        bookmarks = source.bookmarks if screen.replays is None and its_filter.is_complete else {}
+        resume = Resume(
+            tokens={name: bookmark.token for name, bookmark in bookmarks.items()},
+            sizes={name: bookmark.records for name, bookmark in bookmarks.items()},
         )
+        if has_history:
+            former = () if source.sample else retired
+            resume = resume._replace(
+                key=source.key, sample=source.sample, retired_samples=former, is_mid_pass=is_mid_pass
+            )
+        resumes.append(resume)
     return resumes

@@ -16,7 +16,7 @@ from torch_dedup.index.rules import Once
 from torch_dedup.index.two_stage import TwoStageSet
 from torch_dedup.log import Log
 from torch_dedup.log.checkpoints import pack_state, unpack_state
-from torch_dedup.planning.cursor import Cursor, Step
+from torch_dedup.planning.cursor import Cursor, CursorUpdate
 from torch_dedup.planning.orders import Progress
 from torch_dedup.planning.stats import Stats
 from torch_dedup.planning.values import Value
@@ -26,13 +26,13 @@ _MOST_UNCOMMITTED = 1000
 
 
 class _Planned(Value):
-    step: Step
+    step: CursorUpdate
     kept: TwoStageSet  # The step's records are staged there, under `number`.
     number: int
     continued: Sequence[int]
 
 
-_BLANK = _Planned(Step((), {}, (), (), Progress(())), TwoStageSet(Once()), 0, ())
+_BLANK = _Planned(CursorUpdate((), {}, (), (), Progress(())), TwoStageSet(Once()), 0, ())
 
 
 class Ledger:
@@ -55,7 +55,7 @@ class Ledger:
     def key(self) -> str:
         return self._log.key
 
-    def plan(self, step: Step, kept: TwoStageSet, number: int, continued: Sequence[int]) -> None:
+    def plan(self, step: CursorUpdate, kept: TwoStageSet, number: int, continued: Sequence[int]) -> None:
         self._ahead.append(_Planned(step, kept, number, continued))
 
     def commit_until(self, count: int, optimizer_step: int | None = None) -> None:
@@ -103,7 +103,7 @@ class Ledger:
 
     def end_pass(self, count: int, scope: str, totals: dict[str, Stats]) -> None:
         self.keep_until(count)
-        steps: list[Step] = []
+        steps: list[CursorUpdate] = []
         for entry in reversed(self._ahead):
             if isinstance(entry, Cursor):
                 break
@@ -115,14 +115,18 @@ class Ledger:
         self.commit_until(self._committed)
 
     def _blank_previous_pass(self, later_steps: int) -> None:
-        """A loader that never commits, as for validation, must not hold every step of every pass."""
-        self._ahead.rotate(later_steps + 1)
-        count = 0
-        while not isinstance(self._ahead[-1], Cursor):
-            self._ahead.pop()
-            count += 1
-        self._ahead.extend([_BLANK] * count)
-        self._ahead.rotate(-later_steps - 1)
+        """A loader that never commits, as for validation, must not hold every step of every pass.
+
+        A blank takes each step's place, so that the count of steps stays right.
+        """
+        entries = list(self._ahead)
+        end = len(entries) - later_steps - 1  # The cursor with which the newest pass began.
+        start = end
+        while start and not isinstance(entries[start - 1], Cursor):
+            start -= 1
+        if start:  # The first pass is kept, so that a late commit still logs its records.
+            entries[start:end] = [_BLANK] * (end - start)
+            self._ahead = deque(entries)
 
     @property
     def stats(self) -> dict[str, Stats]:

@@ -36,7 +36,7 @@ class Monitor:
         for block in islice(ledger.history("epoch"), 1 if self._to_replay else 0):
             self._expected = DigestSet()
             self._expected.insert(block.digests[:_REMEMBERED])
-        self._well_read: set[Queue] = set()  # They should have met one by now.
+        self._read_far_enough: set[Queue] = set()  # They should have met one by now.
         self._stalls = StallWarning(self._workers, max(self._to_replay, ledger.count(settings.scope)))
         self._bar = None
         if self._to_replay or is_counting:
@@ -67,8 +67,8 @@ class Monitor:
         if any(isinstance(mark, Skip) for mark in offer.marks) or expected.contains(offer.records.digests).any():
             self._expected = None
         elif offer.last or queue.offered >= 2 * min(self._to_replay, 1 << 20) // self._workers + PATIENCE:
-            self._well_read.add(queue)
-            if len(self._well_read) == self._workers * len(self._settings.sources) and self._offered:
+            self._read_far_enough.add(queue)
+            if len(self._read_far_enough) == self._workers * len(self._settings.sources) and self._offered:
                 self._expected = None
                 warnings.warn(
                     f"Since the resume, {self._offered:,} records were read and none is among those that the "
@@ -99,7 +99,12 @@ class Monitor:
         if self._settings.max_repeats > 1:
             raise SetupError(f"{cause} With max_repeats=, each reader's copy would be trained on. {remedy}")
         waste = f"with {self._workers} readers up to {1 - 1 / self._workers:.0%} of the reading is wasted"
-        warnings.warn(f"{cause} The repeats are dropped, but {waste}. {remedy}", stacklevel=1)
+        effect = (
+            "An audit trains on every reader's copy."
+            if self._settings.audit
+            else f"The repeats are dropped, but {waste}."
+        )
+        warnings.warn(f"{cause} {effect} {remedy}", stacklevel=1)
 
     def stepped(self) -> None:
         self._stalls.found_something(self._offered)

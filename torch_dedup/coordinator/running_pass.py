@@ -10,12 +10,13 @@ from torch_dedup.coordinator.ledger import Ledger
 from torch_dedup.coordinator.monitor import Monitor
 from torch_dedup.coordinator.outbox import Outbox
 from torch_dedup.errors import PeerError, SetupError
+from torch_dedup.planning.cursor import AUDIT
 from torch_dedup.planning.orders import NOBODY, Lengths, Offer, Stop, ToWorker
 from torch_dedup.planning.queues import Queue
 from torch_dedup.planning.schedule import Schedule
 from torch_dedup.planning.settings import Settings
 from torch_dedup.planning.shares import share_out
-from torch_dedup.planning.steps import PlannedStep, Worker
+from torch_dedup.planning.steps import PlannedStep, WorkerId
 from torch_dedup.sources.base import hash_of
 from torch_dedup.sources.exclusion import Exclusion
 from torch_dedup.transport.messages import Abort, Connect, End, Failed, Hello, Ready, Shares, Size, Start
@@ -39,35 +40,34 @@ class RunningPass:
         self._replicas = {rank: replica for replica, rank in enumerate(self._readers)}
         layout = self._layout = [max(1, hellos[rank].workers) for rank in self._readers]
         rule = settings.scope, settings.max_repeats, settings.near, settings.audit, exclusion and exclusion.fingerprint
-        filters = [hash_of(rule, each) for each in hellos[0].filters]
+        filters = [AUDIT * settings.audit + hash_of(rule, hellos[0].benchmarks, each) for each in hellos[0].filters]
+        self._filters = [hellos[rank].filters for rank in self._readers]
         seeds = ledger.newest.seeds or [hellos[rank].seeds for rank in self._readers]
 
         self._counting = None
         if hellos[0].to_count is not None:
             data = sorted({str(hello.to_count) for hello in hellos})
             size = Size(hash_of(filters, data, settings.packing, [source.key for source in settings.sources]))
-            self._counting = ledger.size if ledger.size and ledger.size.of == size.of else size
+            self._counting = ledger.size if ledger.size and ledger.size.data_hash == size.data_hash else size
             ledger, settings = Ledger(None, [ledger.key], logged=False), self._for_counting()
         elif hellos[0].size is not None:
             ledger.size = hellos[0].size
         self._ledger = ledger
-        cursor = self._cursor = ledger.newest.fitted(settings, layout, filters, seeds)
+        cursor = self._cursor = ledger.newest.for_launch(settings, layout, filters, seeds)
         beginning.check_resumable(cursor, settings)
         screen = self._screen = beginning.restored_screen(ledger, cursor, settings, exclusion)
+        for source, saved in zip(settings.sources, cursor.sources_in_use, strict=True):
+            saved.key = saved.key or source.key
         ledger.newest = cursor
 
-        promised = None
-        if (known := hellos[0].size) is not None and known.amount is not None and self._counting is None:
-            used = sum(settings.amount(source.stats) for source in cursor.sources_in_use)
-            promised = settings.steps_for(known.amount - used, len(layout))
-        self._schedule = Schedule(cursor, screen, self._send, self._release, promised)
+        self._schedule = Schedule(cursor, screen, self._send, self._release)
         self._changed = {queue for queues in self._schedule.queues.values() for queue in queues}
         self._monitor = Monitor(settings, cursor, ledger, is_counting=self._counting is not None)
-        self._ready: dict[Worker, Sequence[str]] = {}
+        self._ready: dict[WorkerId, Sequence[str]] = {}
         self._failure_at_start: str | None = None
         self._connected: set[tuple[int, int]] = set()
 
-        resumes = beginning.what_workers_must_know(ledger, cursor, screen)
+        resumes = beginning.what_workers_must_know(ledger, cursor, screen, hellos[0].filters)
         for replica, members in enumerate(self._members):
             outbox.bundle_sizes[members[0]] = dict.fromkeys(range(layout[replica]), 1)
             start = Start(
@@ -125,7 +125,8 @@ class RunningPass:
         shares = []
         for index, source in enumerate(self._settings.sources):
             seen = [
-                [self._ready[replica, n][index] for n in range(count)] for replica, count in enumerate(self._layout)
+                [self._view(replica, worker, index) for worker in range(count)]
+                for replica, count in enumerate(self._layout)
             ]
             shares.append(share_out(seen))
             if len({fingerprint for each in seen for fingerprint in each}) > 1:
@@ -133,8 +134,15 @@ class RunningPass:
         for replica, worker in self._ready:
             self._outbox.add(self._readers[replica], worker, Shares([each[replica][worker] for each in shares]))
 
+    def _view(self, replica: int, worker: int, source: int) -> str:
+        """Ranks with different filters must not split a source either: one could drop what only it was to read."""
+        fingerprint = self._ready[replica, worker][source]
+        return (
+            "" if self._settings.sources[source].shards_itself else hash_of(fingerprint, self._filters[replica][source])
+        )
+
     def _note_disagreement(self, source: str) -> None:
-        cause = f"Ranks or workers differ in what {source} holds, or in its order"
+        cause = f"Ranks or workers differ in what {source} holds, in its order or in filter="
         if self._settings.counts_repeats:
             raise SetupError(
                 f"{cause}, so a record that several of them hold would pass for a repeat, which max_repeats= and "
@@ -159,7 +167,7 @@ class RunningPass:
             self._monitor.ended(schedule.unfinished_documents)
             return End(schedule.step, schedule.totals)
         if failure := self._failure_at_start or (schedule.awaited and schedule.awaited.failure):
-            return Abort(PeerError(failure), schedule.step - schedule.holds_a_step_back)
+            return Abort(PeerError(failure), schedule.step)
         if schedule.is_stalled:
             self._monitor.stalled()
         return None
@@ -172,14 +180,14 @@ class RunningPass:
         self._monitor.close()
         self._schedule.close()
 
-    def _send(self, worker: Worker, message: ToWorker) -> None:
+    def _send(self, worker: WorkerId, message: ToWorker) -> None:
         self._outbox.add(self._readers[worker[0]], worker[1], message)
 
     def _release(self, planned: PlannedStep) -> None:
         if self._counting is None:
-            self._ledger.plan(planned.step, self._screen.kept, planned.number, planned.continued)
+            self._ledger.plan(planned.step, self._screen.two_stage, planned.number, planned.continued)
         else:
-            self._screen.kept.commit(planned.number)
+            self._screen.two_stage.commit(planned.number)
         self._monitor.stepped()
         for (replica, _), order in planned.orders:
             sender = self._readers[replica]

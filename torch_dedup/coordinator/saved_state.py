@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from torch_dedup.errors import LogError
-from torch_dedup.planning.cursor import Cursor, Seeds, SourceCursor, Unfinished
+from torch_dedup.planning.cursor import AUDIT, Cursor, Seeds, SourceCursor, Unfinished
 from torch_dedup.planning.stats import Count, Stats, total
 from torch_dedup.transport.messages import Size
 
@@ -34,6 +34,7 @@ class _Version1:
     last_pass: dict[str, Count]
     seeds: list[Seeds]
     partial: list[tuple[tuple[int, int], Count]]
+    filters: str  # The scope, the seed, max_repeats, audit and the excluded set.
     global_step: Count | None = None  # Under Lightning.
 
 
@@ -70,7 +71,7 @@ def _from_version_1(old: _Version1) -> Saved:
         old.step,
         old.seeds,
         [Unfinished(digest, content >> 1, used) for (digest, content), used in old.partial],
-        {"": SourceCursor(stats=stats)},
+        {"": SourceCursor(stats=stats, filters=AUDIT * (old.filters.split()[3:4] == ["True"]))},
         {"": Stats(**old.last_pass)},
         version_1=True,
     )

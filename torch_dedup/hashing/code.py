@@ -1,67 +1,66 @@
-"""A hash of what a function does, as far as its code and the values that it reads show."""
+"""A hash of a function's code, and of the constants that it reads."""
 
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from xxhash import xxh3_64_hexdigest
 
-from torch_dedup.errors import DigestError
-from torch_dedup.hashing.records import digest
-
+CONSTANTS = (str, bytes, int, float, type(None), re.Pattern)
 _DEPTH = 6
-_CONSTANT = (str, bytes, int, float, type(None), re.Pattern)
 
 
-def describe_code(function: Any, *, with_state: bool = False) -> str:
+def describe_code(function: Any) -> str:
     """The same in every process of one Python version, wherever the function stands in its file.
 
-    Lists, dicts, sets and an object's attributes count only `with_state`: they may be caches or counters.
+    Lists, dicts, sets and objects are left out: they may be caches or counters.
     """
-    parts = ascii(list(_parts(function, with_state, _DEPTH)))
+    parts = ascii(list(_constants(function, _DEPTH)))
     return f"{sys.version_info.major}.{sys.version_info.minor}/{xxh3_64_hexdigest(parts.encode())}"
 
 
-def _parts(value: Any, with_state: bool, depth: int) -> Iterator[Any]:
-    if isinstance(value, _CONSTANT):
+def _constants(value: Any, depth: int) -> Iterator[Any]:
+    if isinstance(value, CONSTANTS):
         yield value
-    elif isinstance(value, frozenset) or (with_state and isinstance(value, list | dict | set)):
-        with suppress(DigestError):
-            yield digest(value)
+    elif isinstance(value, frozenset):
+        yield sorted(ascii(each) for each in value if isinstance(each, CONSTANTS))
     elif depth:
-        for inner in _inner_values(value, with_state):
-            yield from _parts(inner, with_state, depth - 1)
+        inner = parts_of(value)
+        if isinstance(
+            value, FunctionType
+        ):  # Another module's functions are left out, so that an upgrade changes nothing.
+            inner += [each for each in globals_of(value) if _is_own(each, value)]
+        elif callable(value) and not inner:
+            inner = [type(value).__call__]
+        for each in inner:
+            yield from _constants(each, depth - 1)
 
 
-def _inner_values(value: Any, with_state: bool) -> list[Any]:
+def _is_own(value: Any, function: FunctionType) -> bool:
+    return not callable(value) or getattr(value, "__module__", None) == function.__module__
+
+
+def parts_of(value: Any) -> list[Any]:
+    """What a function, its code or a tuple is made of. Nothing for other values."""
     if isinstance(value, tuple):
         return list(value)
     if isinstance(value, CodeType):
         return [value.co_code, *value.co_names, *value.co_consts]
     if isinstance(value, partial):
-        return [value.func, *value.args, *value.keywords.values()]
+        return [value.func, *value.args, *value.keywords.items()]
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, FunctionType):
-        return _read_by(value)
-    attributes = list(getattr(value, "__dict__", {}).values()) if with_state and not _is_namespace(value) else []
-    return [*attributes, type(value).__call__] if callable(value) else attributes
+        cells = [cell.cell_contents for cell in value.__closure__ or () if cell != type(cell)()]
+        return [value.__code__, *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *cells]
+    return []
 
 
-def _is_namespace(value: Any) -> bool:
-    return isinstance(value, type | type(sys))
-
-
-def _read_by(function: FunctionType) -> list[Any]:
-    cells = [cell.cell_contents for cell in function.__closure__ or () if cell != type(cell)()]
-    used = [function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__]
-    # Another module's functions are known by name only, so that upgrading a library changes nothing.
-    own = [each for each in used if not callable(each) or getattr(each, "__module__", None) == function.__module__]
-    return [function.__code__, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values(), *cells, *own]
+def globals_of(function: FunctionType) -> list[Any]:
+    return [function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__]
 
 
 def _names(code: CodeType) -> list[str]:

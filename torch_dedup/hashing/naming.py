@@ -39,7 +39,11 @@ def describe_key_and_code(key: Key) -> str:
 
 def same_key(one: str, other: str) -> bool:
     """Whether two descriptions name one key, whatever they say of its code."""
-    return _CODE.sub("", one) == _CODE.sub("", other)
+    return without_code(one) == without_code(other)
+
+
+def without_code(description: str) -> str:
+    return _CODE.sub("", description)
 
 
 def same_form(one: str, other: str) -> bool:

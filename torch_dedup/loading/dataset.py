@@ -63,8 +63,8 @@ class DedupIterableDataset(Options, IterableDataset[Any]):
         """For a source that can be indexed: the indices that an unshuffled first pass keeps, in order."""
         return plain.indices(self, self._passes)
 
-    def exclusion(self, only_a_share: bool = False) -> Exclusion | None:
-        return self._passes.exclusion(only_a_share)
+    def exclusion(self, only_a_share: bool = False, version_1: bool = False) -> Exclusion | None:
+        return self._passes.exclusion(only_a_share, version_1)
 
     def state_dict(self, *_: Any) -> NoReturn:
         """Only here to stop loaders that would resume by skipping a count of batches."""

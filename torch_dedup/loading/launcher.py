@@ -2,6 +2,8 @@
 
 import pickle
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from copy import deepcopy
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +18,8 @@ from torch_dedup.loading.lifetime import when_dropped
 from torch_dedup.loading.recognize import dedup_dataset_of
 from torch_dedup.planning.cursor import Seeds
 from torch_dedup.planning.settings import Settings, SourceSettings
+from torch_dedup.sources.adapt import as_source
+from torch_dedup.sources.streams import StreamSource
 from torch_dedup.transport.messages import Delivery, Start
 from torch_dedup.transport.sockets import Address
 from torch_dedup.worker import seeding
@@ -45,6 +49,7 @@ class Launcher:
         self.dataset = dataset
         self._inner: DataLoader[Any] | None = None
         self._expected: tuple[Address, int, Seeds] | None = None
+        self._stream_states: tuple[int, list[tuple[Any, Any]]] = -1, []  # As they were when that pass began.
         self.refresh(loader)
 
     def refresh(self, loader: DataLoader[Any]) -> None:
@@ -56,13 +61,15 @@ class Launcher:
         self._batching = Batching(loader.batch_size, loader.collate_fn, is_custom)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_inner": None, "_expected": None}
+        return {**self.__dict__, "_inner": None, "_expected": None, "_stream_states": (-1, [])}
 
     def launch(
-        self, address: Address, generation: int, seeds: Seeds
+        self, address: Address, generation: int, start: Start
     ) -> tuple[Iterator[list[Delivery]], Callable[[], object]]:
         """The workers' deliveries, and a function that ends the workers unless they are persistent."""
-        loader = self.loader
+        loader, seeds = self.loader, start.seeds
+        if not loader.num_workers:
+            self._rewind_streams(start.pass_index)
         # Persistent workers count generations by themselves, so they serve only an unbroken series.
         fresh = not loader.persistent_workers or (address, generation, seeds) != self._expected
         if self._inner is None or fresh:
@@ -81,6 +88,18 @@ class Launcher:
         if fresh and loader.persistent_workers:
             when_dropped(self._inner, shut_down)
         return bundles, shut_down if loader.num_workers and not loader.persistent_workers else lambda: None
+
+    def _rewind_streams(self, pass_index: int) -> None:
+        """Workers read copies of a stream. Without workers, one that keeps its position must be put back by hand."""
+        if self._stream_states[0] == pass_index:
+            for stream, state in self._stream_states[1]:
+                stream.load_state_dict(deepcopy(state))
+            return
+        self._stream_states = pass_index, []
+        for each in self.dataset.inputs():
+            if isinstance(as_source(each.source), StreamSource) and hasattr(each.source, "load_state_dict"):
+                with suppress(Exception):  # It has no state, or none before its first record.
+                    self._stream_states[1].append((each.source, deepcopy(each.source.state_dict())))
 
     def batch_of(self, parts: list[Delivery], start: Start) -> Any:
         first = parts[0]

@@ -164,7 +164,7 @@ def _runs(
 def _transformed(reader: Reader, chunk: Chunk, items: Iterator[Any]) -> Iterator[Any]:
     transform = reader.input.transform
     assert transform is not None
-    for row, item in enumerate(editable_records(items, reader.source.lends_records)):
+    for row, item in enumerate(editable_records(items, reader.source.shares_objects)):
         try:
             result = transform(item)
         except Exception as error:

@@ -147,12 +147,12 @@ class PlainPasses:
         self._launches += 1
         return Ticket(_server.address, self._launches, callers.refusal())
 
-    def exclusion(self, only_a_share: bool = False) -> Exclusion | None:
+    def exclusion(self, only_a_share: bool = False, version_1: bool = False) -> Exclusion | None:
         """It is read once, and again only if the options that it depends on are replaced."""
         options = self.options
-        terms = options.key, options.exclude_key, only_a_share
+        terms = options.key, options.exclude_key, only_a_share, version_1
         if self._exclusion is None or self._exclusion[0] is not options.exclude or self._exclusion[1] != terms:
-            self._exclusion = options.exclude, terms, options.read_exclusion(only_a_share)
+            self._exclusion = options.exclude, terms, options.read_exclusion(only_a_share, version_1)
         return self._exclusion[2]
 
     def new_pass(self, index: int = 0, kept: TwoStageSet | None = None, readers: int = 1) -> PlainPass:

@@ -15,7 +15,7 @@ from torch_dedup.coordinator.ledger import Ledger
 from torch_dedup.errors import PeerError, SetupError
 from torch_dedup.hashing import Key, describe_key, key_columns
 from torch_dedup.hashing.naming import describe_key_and_code
-from torch_dedup.loading.greeting import describe_data, describe_filters
+from torch_dedup.loading.descriptions import describe_benchmarks, describe_data, describe_filter
 from torch_dedup.loading.launcher import Launcher
 from torch_dedup.loading.lifetime import when_dropped
 from torch_dedup.loading.receiver import Receiver
@@ -129,7 +129,9 @@ class Session:
         self._scope = launcher.settings.scope
         router.begin(self.generation)
         try:
-            exclusion = dataset.exclusion(only_a_share=router.rank > 0)
+            exclusion = dataset.exclusion(
+                router.rank > 0, bool(router.with_ledger(lambda ledger: ledger.newest.version_1))
+            )
             sources = [dataset.open(each) for each in dataset.inputs()]
             listings = [source.listing() for source in sources]
             hello = Hello(
@@ -137,7 +139,8 @@ class Session:
                 launcher.loader.num_workers,
                 router.rank if self._replica is None else self._replica,
                 self._seeds,
-                describe_filters(dataset),
+                [describe_filter(each.filter) for each in dataset.inputs()],
+                describe_benchmarks(dataset),
                 exclusion.share() if exclusion and router.rank else None,
                 describe_data(dataset, sources, listings) if counting else None,
                 self._size if dataset.sized else None,
@@ -150,7 +153,7 @@ class Session:
         self._receivers[:] = [receiver]
         self._replicas, size = len(receiver.start.members), receiver.start.counting
         if receiver.has_workers and (size is None or size.amount is None):
-            receiver.attach(*launcher.launch(router.address, self.generation, receiver.start.seeds))
+            receiver.attach(*launcher.launch(router.address, self.generation, receiver.start))
         return receiver
 
     def length(self, launcher: Launcher) -> int:

@@ -12,6 +12,7 @@ from torch_dedup.planning.stats import NONE_DROPPED, Count, Dropped, Stats
 from torch_dedup.planning.values import Value
 from torch_dedup.sources.samples import Sample
 
+AUDIT = "audit "  # Begins `SourceCursor.filters` in an audit.
 Seeds = tuple[Count, Count, Count]  # For `random`, NumPy and torch.
 
 
@@ -51,7 +52,7 @@ class Move(Value):
     bookmarks: Sequence[tuple[int, SavedBookmark]]
 
 
-class Step(Value):
+class CursorUpdate(Value):
     """What committing one batch on every rank does to the cursor."""
 
     moves: Sequence[Move]
@@ -66,18 +67,20 @@ class SourceCursor:
     key: str = ""
     sample: Sample | None = None
     stats: Stats = field(default_factory=Stats)
-    filters: str = ""  # The options that left records out. Bookmarks and places hold only for these.
+    filters: str = ""  # A hash of all options that leave records out. Bookmarks and places hold only for these.
     bookmarks: dict[int, SavedBookmark] = field(default_factory=dict)  # By the hash of their name.
     places: list[list[Place]] = field(default_factory=list)  # By replica and worker.
     credit: Annotated[float, Meta(ge=-1e9, le=1e9)] = 0.0
     dry: bool = False
 
-    def fitted(self, layout: list[int], filters: str, same_order: bool) -> "SourceCursor":
+    def for_launch(self, layout: list[int], filters: str, same_order: bool) -> "SourceCursor":
         if filters != self.filters:
+            # A replay counts dropped records anew. In an audit they were trained on, so it does not meet them.
             stats = Stats(self.stats.records, self.stats.unique, tokens=self.stats.tokens)
-            return SourceCursor(self.key, self.sample, stats, filters, credit=self.credit).fitted(
-                layout, filters, False
-            )
+            if filters.startswith(AUDIT) and self.filters.startswith(AUDIT):
+                stats = self.stats
+            fresh = SourceCursor(self.key, self.sample, stats, filters, credit=self.credit)
+            return fresh.for_launch(layout, filters, False)
         if same_order and list(map(len, self.places)) == layout:
             return replace(self)
         # Any worker may meet all that was read before, and should replay it without losing its turn.
@@ -113,7 +116,7 @@ class Cursor:
         dry = tuple(index for index, source in enumerate(sources) if source.dry)
         return Progress(tuple(tuple(source.stats._replace(replayed=0)) for source in sources), dry)
 
-    def apply(self, step: Step) -> None:
+    def apply(self, step: CursorUpdate) -> None:
         self.step += 1
         self.unfinished = list(step.unfinished)
         self.next_workers.update(step.next_workers)
@@ -126,7 +129,7 @@ class Cursor:
             source.places[move.replica][move.worker] = move.place
             source.bookmarks.update(move.bookmarks)
 
-    def next_pass(self, steps: Sequence[Step], scope: str, totals: dict[str, Stats]) -> "Cursor":
+    def next_pass(self, steps: Sequence[CursorUpdate], scope: str, totals: dict[str, Stats]) -> "Cursor":
         """The start of the pass that follows this one, if this one ends after `steps`."""
         cursor = Cursor(self.pass_index + 1, self.step + len(steps), self.seeds, last_totals=totals)
         cursor.sources = {name: SourceCursor(each.key, each.sample) for name, each in self.sources.items()}
@@ -135,13 +138,13 @@ class Cursor:
             cursor.version_1 = self.version_1
         return cursor
 
-    def fitted(self, settings: Settings, layout: list[int], filters: Sequence[str], seeds: list[Seeds]) -> "Cursor":
+    def for_launch(self, settings: Settings, layout: list[int], filters: Sequence[str], seeds: list[Seeds]) -> "Cursor":
         """This cursor, less what does not hold for a launch with these settings, workers and filters."""
         weights = {source.name: source.weight for source in settings.sources}
         same_order = layout == self.layout and settings.shuffle_seed == self.shuffle_seed
         sources = dict(self.sources)
         for name, source_filters in zip(weights, filters, strict=True):
-            sources[name] = sources.get(name, SourceCursor()).fitted(layout, source_filters, same_order)
+            sources[name] = sources.get(name, SourceCursor()).for_launch(layout, source_filters, same_order)
             if weights != self.weights:
                 sources[name].credit = 0.0  # New shares hold from now on, and make up for nothing.
         turns = {replica: self.next_workers.get(replica, 0) % workers for replica, workers in enumerate(layout)}

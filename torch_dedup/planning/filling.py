@@ -12,7 +12,7 @@ from torch_dedup.planning.tally import Tally
 from torch_dedup.planning.values import Value
 
 
-class Picked(Value):
+class BatchPiece(Value):
     """Records of one offer that are in one batch."""
 
     queue: Queue
@@ -23,16 +23,16 @@ class Picked(Value):
 class OpenBatch:
     """It stays open from turn to turn until it is full, so only the last step of a pass can be short."""
 
-    __slots__ = ("picks", "room", "used")
+    __slots__ = ("pieces", "room", "used")
 
     def __init__(self, room: list[int]) -> None:
         self.room = room  # Records or tokens that each source may still add.
         self.used = [0] * len(room)
-        self.picks: list[Picked] = []
+        self.pieces: list[BatchPiece] = []
 
-    def add(self, picked: Picked, amount: int) -> None:
-        source = picked.queue.source
-        self.picks.append(picked)
+    def add(self, piece: BatchPiece, amount: int) -> None:
+        source = piece.queue.source
+        self.pieces.append(piece)
         self.used[source] += amount
         self.room[source] = max(0, self.room[source] - amount)
 
@@ -51,7 +51,7 @@ class RecordFiller:
         """Judge the queue's first candidates, before index `stop`. False if that must wait for the worker."""
         judged, _, positions = self._stage(queue, stop, batch.room[queue.source])
         if len(positions):
-            batch.add(Picked(queue, positions), len(positions))
+            batch.add(BatchPiece(queue, positions), len(positions))
         queue.advance(judged, positions)
         return True
 
@@ -62,7 +62,7 @@ class RecordFiller:
         """How many candidates were judged, and the rows and positions of those that go into the batch."""
         first, tally = queue.waiting[0], self._tallies[queue.source]
         positions = first.positions[first.judged : stop]
-        verdict = self._screen.kept.stage(self._step, first.records[first.judged : stop], wanted)
+        verdict = self._screen.two_stage.stage(self._step, first.records[first.judged : stop], wanted)
         if self._screen.settings.audit:
             judged = min(wanted, len(positions))
             rows = np.arange(judged)
@@ -109,7 +109,7 @@ class TokenFiller(RecordFiller):
         length, content = first.lengths[first.judged].tolist()
         document = first.records.digests.item(first.judged), content
         cuts = screen.settings.packing == "blocks"
-        if not cuts and batch.picks and len(screen.preview(first.records[row]).kept):
+        if not cuts and batch.pieces and len(screen.preview(first.records[row]).kept):
             batch.room[queue.source] = 0  # It opens the next batch.
             queue.walked = max(queue.walked, first.positions.item(first.judged))
             return
@@ -132,7 +132,7 @@ class TokenFiller(RecordFiller):
     def _add(self, batch: OpenBatch, queue: Queue, positions: Integers, spans: Integers) -> None:
         lengths = spans[:, 1] - spans[:, 0]
         if (tokens := int(lengths.sum())) > 0:
-            batch.add(Picked(queue, positions[lengths > 0], spans[lengths > 0]), tokens)
+            batch.add(BatchPiece(queue, positions[lengths > 0], spans[lengths > 0]), tokens)
             self._tallies[queue.source].tokens += tokens
 
     def records_for(self, queue: Queue, room: int) -> int:

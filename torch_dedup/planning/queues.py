@@ -8,14 +8,15 @@ import numpy as np
 
 from torch_dedup.hashing.fingerprints import Fingerprints
 from torch_dedup.planning.cursor import Move, Place, SavedBookmark
-from torch_dedup.planning.milestones import Milestones
 from torch_dedup.planning.orders import Duplicates, Integers, Mask, More, Offer, Retain, Tokenize, ToWorker
+from torch_dedup.planning.progress_marks import ProgressMarks
 from torch_dedup.planning.screening import Screen, excluded_rows
 from torch_dedup.planning.stats import Reason
 
 # How far a worker with nothing new may read ahead of its turns. Without a bound, an endless one would spin.
-LEAD = 1 << 20
+MOST_READ_AHEAD = 1 << 20
 _TOKENIZED_AT_ONCE = 512
+_NEW_IN_ANOTHER_ORDER = 256
 _NO_LENGTHS = np.empty((0, 2), np.int64)
 
 
@@ -59,7 +60,7 @@ class Queue:
         self.ended = False  # and a turn has come to the end.
         self.failure: str | None = None
         self.audited_exclusions: set[int] = set()
-        self.milestones = Milestones(bookmarks)
+        self.marks = ProgressMarks(bookmarks)
         self._unscreened: list[Candidates] = []
         self._asked_at = -1
         self._tokenizing: Candidates | None = None
@@ -72,15 +73,15 @@ class Queue:
 
     @property
     def caught_up(self) -> bool:
-        # Many candidates from before the checkpoint show that the source has changed its order.
-        return self.offered >= self.resumed.settled or self.complete or self.size > 256
+        # In the earlier order, no record before the checkpoint's place would be new. Many new ones mean another order.
+        return self.offered >= self.resumed.settled or self.complete or self.size > _NEW_IN_ANOTHER_ORDER
 
     def add(self, offer: Offer) -> None:
         for mark in offer.marks:
-            self.offered = self.milestones.add_mark(mark, self.offered)
+            self.offered = self.marks.add_mark(mark, self.offered)
         start, count = self.offered, len(offer.records)
         self.offered, self.complete = start + count, offer.last
-        self.milestones.add_count(Reason.BAD_LINE, offer.bad_lines, self.offered)
+        self.marks.add_count(Reason.BAD_LINE, offer.bad_lines, self.offered)
         if not count:
             return
         candidates = Candidates(self.offered, offer.records, np.arange(start, self.offered), count)
@@ -101,11 +102,11 @@ class Queue:
     def _leave_out(self, candidates: Candidates, offer: Offer) -> None:
         unwanted, excluded = offer.filtered, excluded_rows(offer, self._screen.exclusion)
         if unwanted is not None:
-            self.milestones.add_drops(Reason.FILTERED, candidates.positions[unwanted])
+            self.marks.add_drops(Reason.FILTERED, candidates.positions[unwanted])
         if excluded is not None and self._screen.settings.audit:
             self.audited_exclusions.update(candidates.positions[excluded].tolist())
         elif excluded is not None:
-            self.milestones.add_drops(Reason.EXCLUDED, candidates.positions[excluded])
+            self.marks.add_drops(Reason.EXCLUDED, candidates.positions[excluded])
             unwanted = excluded if unwanted is None else unwanted | excluded
         if unwanted is not None:
             candidates.drop(unwanted)
@@ -135,7 +136,7 @@ class Queue:
     def note_duplicates(self, positions: Integers, kept: Integers, near: Integers) -> None:
         """Of these positions, only the rows `kept` are not duplicates."""
         if len(near):
-            self.milestones.add_drops(Reason.NEAR, positions[near])
+            self.marks.add_drops(Reason.NEAR, positions[near])
         if self._screen.settings.reports_duplicates:
             duplicates = np.delete(positions, kept)
             self.report(duplicates[duplicates >= self.resumed.walked])
@@ -172,10 +173,10 @@ class Queue:
         self.settled = self.walked
         if self.waiting:
             self.settled = min(self.walked, self.waiting[0].positions.item(self.waiting[0].judged))
-        bookmarks = self.milestones.walk(self.settled, self.walked)
+        bookmarks = self.marks.walk(self.settled, self.walked)
         # Until the replay is past the checkpoint, the checkpoint's counts are the further ones.
         is_past = self.ended or self.walked >= self.resumed.walked
-        walked, dropped = (self.walked, self.milestones.dropped) if is_past else (self.reached, self.resumed.dropped)
+        walked, dropped = (self.walked, self.marks.dropped) if is_past else (self.reached, self.resumed.dropped)
         place = Place(walked, self.settled, self.fresh, dropped, self.ended)
         return Move(self.replica, self.worker, self.source, place, bookmarks)
 
@@ -188,7 +189,7 @@ class Queue:
         """Ask for what the next turn will need, so that all workers read at once."""
         settings = self._screen.settings
         lacking = self._tokenize_ahead(2 * settings.capacity) if settings.packing else settings.capacity - self.size
-        if lacking > 0 and not self._unscreened and self.offered < max(self.reached, self.fresh) + LEAD:
+        if lacking > 0 and not self._unscreened and self.offered < max(self.reached, self.fresh) + MOST_READ_AHEAD:
             self.ask(lacking)
 
     def _tokenize_ahead(self, tokens: int) -> int:

@@ -9,18 +9,17 @@ from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from operator import attrgetter
 
-from torch_dedup.errors import SetupError
-from torch_dedup.planning.cursor import Cursor, Step, Unfinished
+from torch_dedup.planning.cursor import Cursor, CursorUpdate, Unfinished
 from torch_dedup.planning.filling import OpenBatch, RecordFiller, TokenFiller
 from torch_dedup.planning.last_step import spread
 from torch_dedup.planning.mixing import Mixer
 from torch_dedup.planning.orders import Progress, Stop, ToWorker
-from torch_dedup.planning.queues import LEAD, Queue
+from torch_dedup.planning.queues import MOST_READ_AHEAD, Queue
 from torch_dedup.planning.screening import Screen
-from torch_dedup.planning.steps import OpenStep, PlannedStep, Turn, Worker
+from torch_dedup.planning.steps import OpenStep, PlannedStep, Turn, WorkerId
 from torch_dedup.planning.tally import Tally
 
-# A worker passes its turn on after this many dropped records in a row, so that an endless one cannot stall the rest.
+# A worker gives up its turn after this many dropped records in a row, so that an endless one cannot stall the rest.
 PATIENCE = 4096
 _settled = attrgetter("settled")
 
@@ -28,17 +27,15 @@ _settled = attrgetter("settled")
 class Schedule:
     """Plans one pass from `cursor` on.
 
-    `send` reaches a worker, and `release` is told of each planned step. With `promised`, the trainer expects that
-    many more steps, and will not ask for another.
+    `send` reaches a worker, and `release` is told of each planned step.
     """
 
     def __init__(
         self,
         cursor: Cursor,
         screen: Screen,
-        send: Callable[[Worker, ToWorker], None],
+        send: Callable[[WorkerId, ToWorker], None],
         release: Callable[[PlannedStep], None],
-        promised: int | None = None,
     ) -> None:
         self._screen, self._settings, self._send, self._release = screen, screen.settings, send, release
         self._layout, sources = cursor.layout, cursor.sources_in_use
@@ -67,8 +64,6 @@ class Schedule:
         self._tallies = [Tally(source, self._settings) for source in sources]
         self._filler = (TokenFiller if self._settings.packing else RecordFiller)(screen, self._tallies)
         self.step = cursor.step
-        self._limit = None if promised is None else cursor.step + promised
-        self._held_back: PlannedStep | None = None
         self._start_step()
         self._batch = self._new_batch()
         self._plan = self._steps()
@@ -87,11 +82,7 @@ class Schedule:
     def close(self) -> None:
         # The plan refers back to this schedule, and the set's memory should not wait for the garbage collector.
         self._plan.close()
-        self._screen.kept.close()
-
-    @property
-    def holds_a_step_back(self) -> bool:
-        return self._held_back is not None
+        self._screen.two_stage.close()
 
     @property
     def unfinished_documents(self) -> int:
@@ -100,9 +91,9 @@ class Schedule:
 
     @property
     def is_stalled(self) -> bool:
-        """Whether every worker that could add to the open batch has passed its turn on, for having nothing new."""
-        return bool(self._passes) and all(
-            queue in self._passes or queue.ended or not self._batch.room[queue.source]
+        """Whether every worker that could add to the open batch has given up its turn, for having nothing new."""
+        return bool(self._turns_given_up) and all(
+            queue in self._turns_given_up or queue.ended or not self._batch.room[queue.source]
             for queues in self.queues.values()
             for queue in queues
         )
@@ -110,7 +101,7 @@ class Schedule:
     def _start_step(self) -> None:
         self._open = OpenStep()
         self._filler.start_step(self.step)
-        self._passes: dict[Queue, int] = {}  # How often each has passed its turn on in this step.
+        self._turns_given_up: dict[Queue, int] = {}  # How often each has given up its turn in this step.
         self._busy: set[Queue] = set()
 
     def _new_batch(self) -> OpenBatch:
@@ -125,11 +116,9 @@ class Schedule:
         while not self._is_over:
             for rotation in filter(None, self._rotations):
                 yield from self._give_turns(rotation)
-                if len(self._open.batches) == len(self._layout) and self.step != self._limit:
+                if len(self._open.batches) == len(self._layout):
                     self._close_step()
                     break
-            if self.step == self._limit:
-                self._check_promise()
         self._finish()
 
     def _catch_up(self) -> Iterator[Queue]:
@@ -156,37 +145,38 @@ class Schedule:
                 self._note_move(queue)
         self._batch = self._new_batch()
 
-    def _give_turns(self, rotation: deque[Worker]) -> Iterator[Queue]:
+    def _give_turns(self, rotation: deque[WorkerId]) -> Iterator[Queue]:
         """Give one replica's workers a turn each, until one of them completes the batch."""
         for _ in range(len(rotation)):
             if self._is_over:
                 return
             worker, batch = rotation[0], self._batch
-            queues, before = self.queues[worker], len(batch.picks)
+            queues, before = self.queues[worker], len(batch.pieces)
             for queue in queues:
                 if batch.room[queue.source] and not queue.ended:
                     yield from self._walk(queue, batch)
                     self._note_move(queue)
             self._open.next_workers[worker[0]] = (worker[1] + 1) % self._layout[worker[0]]
-            picks = batch.picks[before:]
-            if picks or not all(queue.ended for queue in queues):
-                index = len(self._open.batches) if picks else None
-                self._open.turns.append(Turn(worker, index, picks, tuple(map(_settled, queues))))
+            pieces = batch.pieces[before:]
+            if pieces or not all(queue.ended for queue in queues):
+                index = len(self._open.batches) if pieces else None
+                self._open.turns.append(Turn(worker, index, pieces, tuple(map(_settled, queues))))
                 self._changed.update(queues)
-                if picks:
+                if pieces:
                     self._busy.update(queues)
                 rotation.rotate(-1)
             else:
                 self._open.finished.append(rotation.popleft())
-            if batch.picks and not any(batch.room):
+            if batch.pieces and not any(batch.room):
                 self._close_batch()
                 return
 
     def _walk(self, queue: Queue, batch: OpenBatch) -> Iterator[Queue]:
         """Judge the queue's records until its part of the batch is full, or it ends, or patience does."""
-        # A worker that is already stale costs no more than a busy one, unless the step is waiting for it.
+        # A worker that has run out of patience before gets only a batch's worth of records a turn, so that it does
+        # not slow the others. That doubles with each turn that it gives up in one step, which is then waiting for it.
         pace = 64 if self._settings.packing else self._settings.capacity
-        at_least = queue.reached + min(pace << min(self._passes.get(queue, 0), 20), LEAD)
+        at_least = queue.reached + min(pace << min(self._turns_given_up.get(queue, 0), 20), MOST_READ_AHEAD)
         while room := batch.room[queue.source]:
             limit = max(queue.fresh + PATIENCE, at_least)
             if queue.waiting:
@@ -204,7 +194,7 @@ class Schedule:
                 yield queue
                 continue
             queue.walked = limit
-            self._passes[queue] = self._passes.get(queue, 0) + 1
+            self._turns_given_up[queue] = self._turns_given_up.get(queue, 0) + 1
             return
 
     def _note_move(self, queue: Queue) -> None:
@@ -224,7 +214,7 @@ class Schedule:
                 room[source] = 0
 
     def _close_batch(self) -> None:
-        self._open.batches.append(self._batch.picks)
+        self._open.batches.append(self._batch.pieces)
         if self._is_mixture:
             self._mixer.charge([used / self._settings.row_size for used in self._batch.used])
         self._batch = self._new_batch()
@@ -237,53 +227,34 @@ class Schedule:
         ]
         planned = PlannedStep(
             self.step,
-            Step(tuple(step.moves), step.next_workers, unfinished or (), self._mixer.credits, progress),
+            CursorUpdate(tuple(step.moves), step.next_workers, unfinished or (), self._mixer.credits, progress),
             self._filler.continued,
             step.orders(self.step, progress),
-            step.finished,
         )
+        for worker, order in planned.orders:
+            self._send(worker, order)
+        for worker in step.finished:
+            self._send(worker, Stop())
+        self._release(planned)
         self.step += 1
         self._changed |= self._busy
         self._start_step()
-        if self.step == self._limit:
-            self._held_back = planned  # Until it is known to be the last.
-        else:
-            self._publish(planned)
-
-    def _publish(self, planned: PlannedStep) -> None:
-        for worker, order in planned.orders:
-            self._send(worker, order)
-        for worker in planned.finished:
-            self._send(worker, Stop())
-        self._release(planned)
-
-    def _check_promise(self) -> None:
-        batches = len(self._open.batches) + bool(self._batch.picks and not self._settings.drop_last)
-        # Which records are near each other's duplicates depends on their order, and so does their number.
-        if batches >= (len(self._layout) if self._settings.drop_last else 1) and self._settings.near is None:
-            raise SetupError(
-                "This pass has more steps than sized=True counted, and a trainer would leave the rest out. The data "
-                "has changed since it was counted, or transform= gives other numbers of tokens each time. Remove "
-                "sized=True, and set the number of steps yourself."
-            )
 
     def _finish(self) -> None:
-        batches = self._open.batches + [self._batch.picks] * bool(self._batch.picks)
-        if self._settings.drop_last or self.step == self._limit:
+        batches = self._open.batches + [self._batch.pieces] * bool(self._batch.pieces)
+        if self._settings.drop_last:
             continued = Counter(self._filler.continued_sources)
             totals = [tally.final(continued[n]) for n, tally in enumerate(self._tallies)]
         else:
             if batches:
                 batches, repeated = spread(batches, len(self._layout), self._settings.packing == "blocks")
-                for picked in repeated:
-                    self._tallies[picked.queue.source].repeated += 1
+                for piece in repeated:
+                    self._tallies[piece.queue.source].repeated += 1
                 self._open.rearrange(batches)
                 self._close_step()
             for tally in self._tallies:
                 tally.deliver()  # Documents without a token may be left, which need no batch.
             totals = [tally.final(0) for tally in self._tallies]
-        if self._held_back is not None:
-            self._publish(self._held_back)
         for worker in [*self._open.finished, *(worker for rotation in self._rotations for worker in rotation)]:
             self._send(worker, Stop())
         self.totals = Progress(tuple(map(tuple, totals)), self._mixer.dry if self._is_mixture else ())

@@ -30,18 +30,19 @@ class Screen:
     """What all queues of a pass judge their records by.
 
     `replays` counts the records that this pass has committed. It is given where the set cannot tell a record that
-    is read again after a resume from one more copy of it. Each commit then cancels one record.
+    is read again after a resume from one more copy of it. A record that is
+    offered while its count is above 0 is taken for one that was trained on: it is dropped, and the count falls.
     """
 
     def __init__(
         self,
         settings: Settings,
-        kept: TwoStageSet,
+        two_stage: TwoStageSet,
         unfinished: Iterable[Unfinished] = (),
         exclusion: Exclusion | None = None,
         replays: DigestCounter | None = None,
     ) -> None:
-        self.settings, self.kept, self.exclusion, self.replays = settings, kept, exclusion, replays
+        self.settings, self.two_stage, self.exclusion, self.replays = settings, two_stage, exclusion, replays
         # Tokens used, by digest and content. Whichever worker meets such a document next carries on with it, so
         # that the rest of it has no owner that a resume could lose.
         self.unfinished = {(digest, content): used for digest, content, used in unfinished}
@@ -63,7 +64,7 @@ class Screen:
         """The records that their turn may yet keep."""
         if self.settings.audit:
             return Verdict(np.arange(len(records)))
-        verdict = self.kept.preview(records)
+        verdict = self.two_stage.preview(records)
         if self.unfinished:
             return verdict._replace(kept=np.union1d(verdict.kept, np.flatnonzero(self.may_be_unfinished(records))))
         return verdict
@@ -73,4 +74,4 @@ class Screen:
         if self.settings.packing or self.settings.counts_repeats or len(records) < 16 * _SAMPLE:
             return True
         sample = records[np.arange(0, len(records), len(records) // _SAMPLE)]
-        return 3 * len(self.kept.preview(sample).kept) < 2 * len(sample)
+        return 3 * len(self.two_stage.preview(sample).kept) < 2 * len(sample)

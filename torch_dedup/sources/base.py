@@ -45,7 +45,7 @@ class Source(ABC):
     """One is made for each pass, in each process."""
 
     shards_itself = False  # True if it ignores the shard's numbers, and is trusted to find its own.
-    lends_records = False  # True if its records may be the user's own objects, which nothing may edit.
+    shares_objects = False  # True if its records may be the user's own objects, which nothing may edit.
     runs_user_code = True  # False if reading neither blocks for long nor uses the global random generators.
 
     @abstractmethod

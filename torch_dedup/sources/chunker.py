@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from time import perf_counter
@@ -27,7 +28,8 @@ class Chunker:
 
     def __init__(self, items: Iterable[Any]) -> None:
         self._items = iter(items)
-        self._bulk: Iterator[Chunk | Bookmark | Skip] | None = None
+        self._is_bulk = False
+        self._slices: deque[Chunk | Bookmark | Skip] = deque()  # What is left of the last bulk item.
         self._started = self._ended = False
         self._stride = 1  # The clock and a record's size are looked at once in this many records.
         self._failure: Exception | None = None
@@ -40,14 +42,11 @@ class Chunker:
             self._started = True
             records += islice(self._items, 1)
             if records and isinstance(records[0], (*_BULK, Bookmark, Skip)):
-                self._bulk = _with_marks(chain(records, self._items))
+                self._is_bulk, self._items = True, chain(records, self._items)
             elif records:
                 return RecordChunk(records)  # By itself, so that a source that reuses its buffer shows at once.
-        if self._bulk is not None:
-            item = next(self._bulk, None)
-            if isinstance(item, Chunk):
-                self.most_records = max(1, len(item))
-            return item
+        if self._is_bulk:
+            return self._read_bulk()
         if self._failure is not None:
             raise self._failure
         try:
@@ -57,6 +56,21 @@ class Chunker:
                 raise
             self._failure = error  # The records before it come first.
         return RecordChunk(records) if records else None
+
+    @property
+    def is_inside_an_item(self) -> bool:
+        """Whether the source has given records that `read` has not returned yet."""
+        return bool(self._slices)
+
+    def _read_bulk(self) -> Chunk | Bookmark | Skip | None:
+        for item in () if self._slices else self._items:
+            self._slices += [item] if isinstance(item, Bookmark | Skip) else bulk_chunks([item])
+            if self._slices:
+                break
+        result = self._slices.popleft() if self._slices else None
+        if isinstance(result, Chunk):
+            self.most_records = max(1, len(result))
+        return result
 
     def _read_records(self, records: list[Any], size: int) -> None:
         begun = now = perf_counter()
@@ -72,11 +86,6 @@ class Chunker:
             self.most_records = max(1, min(MAX_RECORDS, MAX_BYTES // each))
             quick = now - then < MAX_SECONDS / 8
             self._stride = max(1, min(2 * self._stride if quick else stride // 2, _MAX_STRIDE, self.most_records // 8))
-
-
-def _with_marks(items: Iterable[Any]) -> Iterator[Chunk | Bookmark | Skip]:
-    for item in items:
-        yield from [item] if isinstance(item, Bookmark | Skip) else bulk_chunks([item])
 
 
 def bulk_chunks(items: Iterable[Any]) -> Iterator[Chunk]:

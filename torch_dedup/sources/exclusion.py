@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from torch_dedup.errors import DedupError, DigestError, SetupError
+from torch_dedup.errors import DigestError, SetupError
 from torch_dedup.hashing import Key, describe_key, key_columns, key_form
 from torch_dedup.hashing.keys import key_fields
 from torch_dedup.hashing.naming import describe_key_and_code, other_code, parse_key, same_form, same_key
@@ -22,6 +23,7 @@ from torch_dedup.sources.containing import Containing
 from torch_dedup.sources.file_source import FileSource
 from torch_dedup.sources.kinds import kinds_of
 from torch_dedup.sources.samples import ReuseCheck
+from torch_dedup.sources.version_1 import as_version_1_compared
 from torch_dedup.tables import DigestSet
 
 _FILE_NAME = re.compile(r".+\.(parquet|arrow|jsonl|json|csv|tsv|txt|ckpt|pt)(\.gz|\.zst)?", re.IGNORECASE)
@@ -30,23 +32,30 @@ _FILE_NAME = re.compile(r".+\.(parquet|arrow|jsonl|json|csv|tsv|txt|ckpt|pt)(\.g
 class Exclusion:
     """`exclude` is any source, a log folder or checkpoint, `Steps`, or a list of such. It is compared on `key`.
 
-    `renamed` lets a log's key match fields of other names. `record_keys` are the dataset's own, if `key` is not:
-    `Steps` are compared on those. With `only_a_share`, a source is read only if it may give this rank other records
-    than rank 0. A `Containing` is left to the workers.
+    Args:
+        other_keys: Of a mixture's other sources.
+        renamed: Lets a log's key match fields of other names.
+        record_keys: The dataset's own keys, which `Steps` are compared on, if the above may not be.
+        only_a_share: Read a source only if it may give this rank other records than rank 0.
+        version_1: Make the digests that version 1 made.
+
+    A `Containing` is left to the workers.
     """
 
     def __init__(
         self,
         exclude: Any,
         key: Key,
-        *,
+        *other_keys: Key,
         renamed: bool = False,
         record_keys: Sequence[Key] = (),
         only_a_share: bool = False,
+        version_1: bool = False,
     ) -> None:
         self.digests = DigestSet(inherit=False)
         self._steps = DigestSet(inherit=False) if record_keys else self.digests
-        self._key, self._total = describe_key_and_code(key), 0
+        keys = {describe_key_and_code(each): each for each in (key, *other_keys)}
+        self._key, self._total = list(keys), 0
         self._share = [np.empty(0, np.uint64)]
         kinds: set[str] = set()
         has_log = False
@@ -55,13 +64,12 @@ class Exclusion:
             has_log |= is_log
             if isinstance(item, Containing) or (only_a_share and (isinstance(item, Steps) or is_path(item))):
                 continue
-            if only_a_share:
-                self._share += _hashed(item, key, kinds) if as_source(item).shards_itself else []
-            elif isinstance(item, Steps):
-                self._add(self._steps, _of_steps(item, record_keys or [key]))
-            else:
-                for block in _logged(item, key, renamed) if is_log else _hashed(item, key, kinds):
-                    self.add(block)
+            if isinstance(item, Steps):
+                self._add(self._steps, _of_steps(item, record_keys or list(keys.values())))
+            elif not only_a_share or as_source(item).shards_itself:
+                read = partial(_logged, item, renamed) if is_log else partial(_hashed, item, kinds, version_1)
+                for block in _under_every_key(read, keys.values()):
+                    (self._share.append if only_a_share else self.add)(block)
         self.kinds = frozenset(() if has_log else kinds)
 
     def add(self, digests: NDArray[np.uint64]) -> None:
@@ -106,7 +114,23 @@ def _is_folder(text: str) -> bool:
     return "/" in text and os.path.isdir(text)
 
 
-def _logged(path: Any, key: Key, renamed: bool) -> Iterator[NDArray[np.uint64]]:
+def _under_every_key(
+    read: Callable[[Key], Iterator[NDArray[np.uint64]]], keys: Iterable[Key]
+) -> Iterator[NDArray[np.uint64]]:
+    """A key may fail on the excluded records only if another gives the same digests, as any one field does."""
+    failures: dict[str, Exception | None] = {}
+    for key in keys:
+        form = describe_key_and_code(key) if callable(key) and not hasattr(key, "fields") else key_form(key)
+        try:
+            yield from read(key)
+            failures[form] = None
+        except Exception as error:
+            failures.setdefault(form, error)
+    for failure in filter(None, failures.values()):
+        raise failure
+
+
+def _logged(path: Any, renamed: bool, key: Key) -> Iterator[NDArray[np.uint64]]:
     for log in open_history(path):
         if not same_key(log.key, describe_key(key)) and not (renamed and _same_form(log.key, key)):
             raise SetupError(
@@ -142,14 +166,14 @@ def _same_form(description: str, key: Key) -> bool:
     return key_form(logged) == key_form(key) and not reordered
 
 
-def _hashed(source: Any, key: Key, kinds: set[str]) -> Iterator[NDArray[np.uint64]]:
+def _hashed(source: Any, kinds: set[str], version_1: bool, key: Key) -> Iterator[NDArray[np.uint64]]:
     sampled, reuse = 0, ReuseCheck(key)
-    for chunk in as_source(source).chunks(Shard(whole=True)):
+    for chunk in as_source(source).chunks(Shard(whole=True, version_1=version_1)):
         try:
-            chunk = _with_field(chunk, key)
+            chunk = as_version_1_compared(chunk) if version_1 and key is None else _with_field(chunk, key)
             reuse.check(chunk)
             yield chunk.digests(key)
-        except DedupError as error:
+        except Exception as error:
             error.add_note("In exclude=. Its records need the fields of exclude_key=, or else of key=.")
             raise
         if sampled < MAX_RECORDS:

@@ -20,7 +20,7 @@ class FastForward(Source):
     shards_itself = True
 
     def __init__(self, stream: Any) -> None:
-        self._stream, self.lends_records = stream, stream.lends_records
+        self._stream, self.shares_objects = stream, stream.shares_objects
 
     def read(self, shard: Shard) -> Iterator[Chunk | Bookmark | Skip]:
         # A state says nothing about another worker's records, so any other topology finds none, and replays.
@@ -35,7 +35,7 @@ class FastForward(Source):
                 yield Bookmark(name, token)
             yield chunk
             count += len(chunk)
-            token = _save(self._stream.state_dict())
+            token = None if chunker.is_inside_an_item else _save(self._stream.state_dict())
             if token is not None and not checked:
                 _load(token)  # A state that cannot be loaded should fail now, and not at the resume.
                 checked = True

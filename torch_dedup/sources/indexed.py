@@ -95,7 +95,7 @@ class SizedSource(Source):
 class IndexedSource(SizedSource):
     """A list or a map-style dataset."""
 
-    lends_records = True
+    shares_objects = True
 
     def __init__(self, items: Any) -> None:
         self._items = items

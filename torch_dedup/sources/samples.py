@@ -19,7 +19,7 @@ from torch_dedup.sources.chunks import Chunk
 SIZE = 24
 FIRST = 8  # The first records are found again even if the source has grown.
 _FIELDS = 64
-_PROOFS = 6
+_CHECKS = 6
 
 
 class Sample(NamedTuple):
@@ -29,8 +29,8 @@ class Sample(NamedTuple):
 
 class Finding(Enum):
     SAME = auto()  # The same records have the same keys.
-    CHANGED = auto()  # The same records have other keys.
-    EDITED = auto()  # The records have a field in common with the earlier ones, but not all.
+    OTHER_KEYS = auto()  # The same records have other keys.
+    PARTLY_SAME = auto()  # The records have a field in common with the earlier ones, but not all.
     UNKNOWN = auto()  # These are other records.
 
 
@@ -63,28 +63,28 @@ def _fields_of(row: Chunk) -> dict[str, int]:
     return hashes
 
 
-def compare(saved: Sample, now: Sample, whole_records: bool) -> Finding:
+def compare(saved: Sample, now: Sample) -> Finding:
     pairs = list(zip(saved.fields, now.fields, strict=False))
     same = [_is_same_record(*pair) for pair in pairs]
     first = pairs[:FIRST]
     # A field that is equal in all records, such as the label of sorted data, tells nothing about them.
-    telling = [
+    distinctive = [
         name
         for name in (first[0][0] if first else ())
         if all(name in old and old[name] == new.get(name) for old, new in first)
         and (len(first) == 1 or len({old[name] for old, _ in first}) > 1)
     ]
     renamed = bool(first) and not first[0][0].keys() & first[0][1].keys()
-    if all(same[:FIRST]) and (telling or renamed):
+    if all(same[:FIRST]) and (distinctive or renamed):
         keys = zip(same, saved.keys, now.keys, strict=False)
         return (
-            Finding.CHANGED
+            Finding.OTHER_KEYS
             if any(is_same and old and new and old != new for is_same, old, new in keys)
             else Finding.SAME
         )
-    if whole_records and _gained_or_lost_a_field(saved, now):
-        return Finding.CHANGED
-    return Finding.EDITED if telling and saved.keys[: len(first)] != now.keys[: len(first)] else Finding.UNKNOWN
+    return (
+        Finding.PARTLY_SAME if distinctive and saved.keys[: len(first)] != now.keys[: len(first)] else Finding.UNKNOWN
+    )
 
 
 def _is_same_record(old: dict[str, int], new: dict[str, int]) -> bool:
@@ -95,7 +95,7 @@ def _is_same_record(old: dict[str, int], new: dict[str, int]) -> bool:
     return bool(old) and sorted(old.values()) == sorted(new.values())
 
 
-def _gained_or_lost_a_field(saved: Sample, now: Sample) -> bool:
+def gained_or_lost_a_field(saved: Sample, now: Sample) -> bool:
     old, new = ({frozenset(fields) for fields in sample.fields} for sample in (saved, now))
     if len(old) != 1 or len(new) != 1:
         return False
@@ -107,11 +107,11 @@ class ReuseCheck:
     """Hashes a chunk's last record again after the next chunk was read, until enough have stayed as they were."""
 
     def __init__(self, key: Key) -> None:
-        self._key, self._proofs = key, 0
+        self._key, self._checks = key, 0
         self._last: tuple[Chunk, int] | None = None
 
     def check(self, chunk: Chunk) -> None:
-        if self._proofs == _PROOFS:
+        if self._checks == _CHECKS:
             return
         row = chunk.take(np.array([len(chunk) - 1]))
         now = _key_of(row, self._key)
@@ -123,5 +123,5 @@ class ReuseCheck:
                     "buffer, and must yield a copy of it each time, or the key function is not a function of the "
                     "record alone."
                 )
-            self._proofs += now != before
-        self._last = (row, now) if self._proofs < _PROOFS else None
+            self._checks += now != before
+        self._last = (row, now) if self._checks < _CHECKS else None

@@ -19,7 +19,7 @@ def refuse_mapping(source: Any) -> None:
 class StreamSource(Source):
     """An iterable, or a function that returns one. Striding it would lose records if it shards itself."""
 
-    shards_itself = lends_records = True
+    shards_itself = shares_objects = True
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream

@@ -30,8 +30,15 @@ Mail = dict[int, list[Any]]  # Messages for one rank, by worker.
 class Size(NamedTuple):
     """What `sized=True` has counted: the records of a pass, or its tokens."""
 
-    of: str  # A hash of the data and the options that it holds for.
+    data_hash: str  # Of the data and the options that it holds for.
     amount: Count | None = None
+
+
+class Filter(NamedTuple):
+    """A hash of a `filter=`."""
+
+    hash: str = ""
+    is_complete: bool = True  # Whether the hash covers all that the function reads.
 
 
 class Here(NamedTuple):
@@ -45,10 +52,11 @@ class Hello(NamedTuple):
     workers: int
     replica: int
     seeds: Seeds
-    filters: Sequence[str] = ("",)  # For each source, a hash of what its workers leave out.
+    filters: Sequence[Filter] = (Filter(),)  # Of each source.
+    benchmarks: str = ""  # A hash of the items of every `Containing`.
     excluded: NDArray[np.uint64] | None = None  # This rank's share, if the excluded source may split itself by rank.
     to_count: str | None = None  # If the pass is only to be counted: a hash of this rank's data.
-    size: Size | None = None  # The count that the trainer goes by.
+    size: Size | None = None  # What was counted, for the saved state.
 
 
 class Resume(NamedTuple):
@@ -56,8 +64,11 @@ class Resume(NamedTuple):
 
     tokens: Mapping[int, bytes]  # Of its bookmarks, by the hash of their name,
     sizes: Mapping[int, int]  # and how many records each stands for.
-    key: str = ""  # With `sample`, only if the set holds records whose keys must still match.
+    # The rest is given only if the set holds records whose keys must still match.
+    key: str = ""
     sample: Sample | None = None
+    retired_samples: Sequence[Sample] = ()  # For a new name: of the sources that it may have been before.
+    is_mid_pass: bool = False
 
 
 class Start(NamedTuple):

@@ -29,24 +29,24 @@ class Batching(NamedTuple):
     is_custom: bool  # Whether `collate_fn` is the user's own.
 
 
-def editable_records(records: Iterable[Any], are_lent: bool) -> Iterable[Any]:
+def editable_records(records: Iterable[Any], are_shared: bool) -> Iterable[Any]:
     # Even a chunk's own records may be used twice, by a last step that repeats one.
-    return map(own_copy, records) if are_lent else (each.copy() if type(each) is dict else each for each in records)
+    return map(own_copy, records) if are_shared else (each.copy() if type(each) is dict else each for each in records)
 
 
 class Preparer:
     """Items are transformed records."""
 
-    def __init__(self, options: Options, input: Input, batching: Batching, lends_records: bool) -> None:
-        self._options, self._input, self._batching, self._are_lent = options, input, batching, lends_records
+    def __init__(self, options: Options, input: Input, batching: Batching, shares_objects: bool) -> None:
+        self._options, self._input, self._batching, self._are_shared = options, input, batching, shares_objects
         self.held = HeldRecords()
 
     def items(self, pick: Pick) -> list[Any]:
         chunk = self.held.chunk(np.frombuffer(pick.positions, np.int64))
         if self._input.transform is not None:
-            records = editable_records(chunk.records(), self._are_lent)
+            records = editable_records(chunk.records(), self._are_shared)
             return apply(self._input.transform, "transform", chunk, records, self._input.key)
-        is_edited = self._are_lent and self._batching.is_custom
+        is_edited = self._are_shared and self._batching.is_custom
         return list(editable_records(chunk.records(), True)) if is_edited else chunk.records()
 
     def release(self, position: int) -> None:
@@ -63,8 +63,8 @@ class ArrowPreparer(Preparer):
 class TokenPreparer(Preparer):
     """Items are `Piece`s of documents, or whole transformed documents for a `collate_fn` that pads them."""
 
-    def __init__(self, options: Options, input: Input, batching: Batching, lends_records: bool) -> None:
-        super().__init__(options, input, batching, lends_records)
+    def __init__(self, options: Options, input: Input, batching: Batching, shares_objects: bool) -> None:
+        super().__init__(options, input, batching, shares_objects)
         self._documents: OrderedDict[int, tuple[Any, Columns]] = OrderedDict()
 
     def tokenize(self, positions: Integers, seed: Sequence[int]) -> Integers:
@@ -83,7 +83,7 @@ class TokenPreparer(Preparer):
             return document, token_columns(document)
 
         is_edited = transform is not None or self._batching.is_custom
-        records = editable_records(chunk.records(), self._are_lent) if is_edited else stored_tokens(chunk)
+        records = editable_records(chunk.records(), self._are_shared) if is_edited else stored_tokens(chunk)
         documents = apply(tokenize_one, "transform", chunk, records, self._input.key)
         self._documents.update(zip(positions.tolist(), documents, strict=True))
         tokens = (columns["input_ids"] for _, columns in documents)
@@ -102,9 +102,9 @@ class TokenPreparer(Preparer):
             self._documents.popitem(last=False)
 
 
-def make_preparer(options: Options, input: Input, batching: Batching, lends_records: bool) -> Preparer:
+def make_preparer(options: Options, input: Input, batching: Batching, shares_objects: bool) -> Preparer:
     kind = TokenPreparer if options.pack else Preparer if options.output == "records" else ArrowPreparer
-    return kind(options, input, batching, lends_records)
+    return kind(options, input, batching, shares_objects)
 
 
 def collate(items: list[Any], options: Options, batching: Batching) -> Any:

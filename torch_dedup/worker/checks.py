@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch_dedup.errors import SetupError
 from torch_dedup.hashing.naming import describe_key_and_code, other_code
-from torch_dedup.sources.samples import Finding, Sample, compare
+from torch_dedup.sources.samples import Finding, Sample, compare, gained_or_lost_a_field
 from torch_dedup.transport.messages import Resume
 from torch_dedup.worker.options import Input
 
@@ -18,13 +18,17 @@ def check_stable(input: Input, first: Sample, second: Sample) -> None:
         )
 
 
-def check_meaning(input: Input, saved: Resume, now: Sample, sample_again: Callable[[], Sample]) -> None:
+def check_meaning(input: Input, saved: Resume, now: Sample, is_stream: bool, again: Callable[[], Sample]) -> None:
     """The set holds digests from before. They must be what the same records would give now."""
-    finding = compare(saved.sample, now, input.key is None) if saved.sample else Finding.UNKNOWN
-    if finding is Finding.EDITED:  # On purpose, or anew at every reading.
-        check_stable(input, now, sample_again())
-    has_other_code = other_code(saved.key, describe_key_and_code(input.key))
-    if finding is Finding.CHANGED or (finding is not Finding.SAME and has_other_code):
+    findings = [compare(earlier, now) for earlier in ([saved.sample] if saved.sample else saved.retired_samples)]
+    if Finding.PARTLY_SAME in findings and saved.is_mid_pass:
+        check_stable(input, now, again())  # Either the data was edited once, or it changes at every reading.
+    has_other_keys = Finding.OTHER_KEYS in findings
+    if saved.key and Finding.SAME not in findings:
+        has_other_keys |= other_code(saved.key, describe_key_and_code(input.key))
+    if saved.sample and input.key is None and not is_stream:  # A stream may simply begin with another shard.
+        has_other_keys |= gained_or_lost_a_field(saved.sample, now)
+    if has_other_keys:
         cause = "The key function has changed. Restore it"
         if not callable(input.key):
             cause = "Their fields or types have changed. Read the earlier ones (for files, with columns= and schema=)"

@@ -1,12 +1,10 @@
 """The dataset's options. They are all that a worker gets of it."""
 
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, fields
-from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from torch_dedup.errors import DedupError, SetupError
+from torch_dedup.errors import SetupError
 from torch_dedup.hashing import Key, check_key
 from torch_dedup.index.rules import make_rule
 from torch_dedup.sources.adapt import as_source
@@ -43,7 +41,7 @@ class Options:
     shuffle: bool = False
     seed: int = 0
     exclude: Any = None
-    exclude_key: Key = None
+    exclude_key: Key | Mapping[str, Key] = None
     max_repeats: int = 1
     audit: bool = False
     on_duplicate: Callable[[Any, int], object] | None = None
@@ -70,7 +68,7 @@ class Options:
                 sources[name],
                 weight,
                 _of(self.key, name),
-                self.exclude_key,
+                _of(self.exclude_key, name),
                 _of(self.filter, name),
                 _of(self.transform, name),
             )
@@ -82,24 +80,24 @@ class Options:
         source = as_source(input.source)
         return FastForward(source) if self.fast_forward and _is_stateful(input) else source
 
-    def read_exclusion(self, only_a_share: bool) -> Exclusion | None:
+    def read_exclusion(self, only_a_share: bool, version_1: bool) -> Exclusion | None:
         exclude = self.exclude.source if isinstance(self.exclude, Options) else self.exclude
         if exclude is None:
             return None
-        own = [each.key for each in self.inputs()]
-        read = partial(Exclusion, exclude, record_keys=own, only_a_share=only_a_share)
-        if self.exclude_key is not None:
-            return read(self.exclude_key, renamed=True)
-        # The sources of a mixture may have different keys. The excluded records need the fields of one of them.
-        for key in own[:-1] if isinstance(self.key, Mapping) else ():
-            with suppress(DedupError):
-                return read(key)
-        return read(own[-1])
+        inputs = self.inputs()
+        return Exclusion(
+            exclude,
+            *(each.key if each.exclude_key is None else each.exclude_key for each in inputs),
+            renamed=self.exclude_key is not None,
+            record_keys=[each.key for each in inputs],
+            only_a_share=only_a_share,
+            version_1=version_1,
+        )
 
     def check(self) -> None:
         self._check_names()
         inputs = self.inputs()
-        for key in (self.exclude_key, *(each.key for each in inputs)):
+        for key in (key for each in inputs for key in (each.key, each.exclude_key)):
             check_key(key)
         functions = [self.on_duplicate, *(function for each in inputs for function in (each.filter, each.transform))]
         faults = {
@@ -139,8 +137,8 @@ class Options:
             make_rule(self.max_repeats, self.near)
 
     def _check_names(self) -> None:
-        for option, value in (("key", self.key), ("filter", self.filter), ("transform", self.transform)):
-            if not isinstance(value, Mapping):
+        for option in ("key", "exclude_key", "filter", "transform"):
+            if not isinstance(value := getattr(self, option), Mapping):
                 continue
             if not isinstance(self.source, Mix):
                 raise SetupError(f"{option}= can be a dict only for a Mix, by the names of its sources.")

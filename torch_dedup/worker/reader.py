@@ -1,6 +1,5 @@
 """Turns one worker's share of one source into offers."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -12,13 +11,14 @@ from torch_dedup.planning.shares import Share
 from torch_dedup.sources import samples
 from torch_dedup.sources.base import Shard, hash_of
 from torch_dedup.sources.chunker import Chunker
-from torch_dedup.sources.chunks import Chunk, RecordChunk, without_provenance
+from torch_dedup.sources.chunks import Chunk
 from torch_dedup.sources.exclusion import benchmarks_in
 from torch_dedup.sources.indexed import SizedSource
 from torch_dedup.sources.keys import fingerprints
 from torch_dedup.sources.kinds import check_comparable
 from torch_dedup.sources.marks import Bookmark, Skip
 from torch_dedup.sources.samples import ReuseCheck, Sample, take_sample
+from torch_dedup.sources.version_1 import as_version_1_compared
 from torch_dedup.transport.messages import Resume
 from torch_dedup.worker.checks import check_meaning, check_stable
 from torch_dedup.worker.options import Options
@@ -46,10 +46,10 @@ class Reader:
         self._shard = replace(shard, shuffle=options.shuffle, seed=options.seed, tokens=resume.tokens)
         self._benchmarks = benchmarks_in(options.exclude)
         # An excluded set need not suit every source of a mixture.
-        self._excluded_kinds = frozenset() if isinstance(options.key, Mapping) else excluded_kinds
+        self._excluded_kinds = frozenset() if self.input.name else excluded_kinds
         self._takes_sample = shard.rank == shard.worker == 0
         self._first_records = Sample([], [])
-        self._reuse = ReuseCheck(self.input.key) if self.source.lends_records else None
+        self._reuse = ReuseCheck(self.input.key) if self.source.shares_objects else None
         self._chunker: Chunker | None = None
 
     @property
@@ -118,8 +118,7 @@ class Reader:
 
     def _check_meaning(self, sample: Sample) -> None:
         self._takes_sample = False
-        if self._resume.key:
-            check_meaning(self.input, self._resume, sample, self._sample_again)
+        check_meaning(self.input, self._resume, sample, self.source.shards_itself, self._sample_again)
 
     def _describe(self, chunk: Chunk, offer: Offer) -> Offer:
         """The offer with the chunk's fingerprints, and with what this worker can tell of its records by itself."""
@@ -146,7 +145,7 @@ class Reader:
     def _hash(self, chunk: Chunk, offer: Offer) -> Offer:
         key, exclude_key = self.input.key, self.input.exclude_key
         if self._shard.version_1 and key is None:
-            chunk = _as_version_1_compared(chunk)
+            chunk = as_version_1_compared(chunk)
         try:
             records = fingerprints(chunk, key, self._near)
         except Exception as error:
@@ -161,11 +160,3 @@ class Reader:
             excluded = matches if excluded is None else excluded | matches
         exclusion_digests = None if exclude_key is None else chunk.digests(exclude_key)
         return offer._replace(records=records, excluded=excluded, exclusion_digests=exclusion_digests)
-
-
-def _as_version_1_compared(chunk: Chunk) -> Chunk:
-    """Version 1 took any record with a `__key__` for a webdataset sample, and its digests must still match."""
-    (first,) = chunk.take(np.zeros(1, np.int64)).keyed(None).records()
-    if isinstance(first, Mapping) and "__key__" in first:
-        return RecordChunk(list(map(without_provenance, chunk.keyed(None).records())))
-    return chunk

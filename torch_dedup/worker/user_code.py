@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from torch_dedup.errors import stray_stop_iteration
-from torch_dedup.hashing import Key
+from torch_dedup.hashing import Key, digest
 from torch_dedup.sources.chunks import Chunk
 
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
@@ -47,9 +47,10 @@ def blame(error: Exception, option: str, chunk: Chunk, row: int, key: Key) -> No
     with suppress(Exception):  # The record may be as unfit for this as it was for the user's function.
         record = chunk.take(np.array([row]))
         place = f" in {where}" if (where := record.locate(0)) else ""
-        number = int(record.digests(key)[0])
-        place += f", whose digest is {number}"
-        remedy = f"filter=lambda record: torch_dedup.digest(record{'' if key is None else ', key'}) != {number}"
+        place += f", whose digest is {record.digests(key)[0]}"
+        # A filter gets the record as the user does, which is not always what was hashed.
+        argument = "" if key is None else ", key" if callable(key) else f", {key!r}"
+        remedy = f"filter=lambda record: torch_dedup.digest(record{argument}) != {digest(record.records()[0], key)}"
     advice = "Let filter= return False for it" if option == "filter" else f"Pass {remedy}"
     failure = stray_stop_iteration(f"{option}=") if isinstance(error, StopIteration) else error
     failure.add_note(f"torch_dedup: {option}= failed on a record{place}. {advice} to leave it out, also at a resume.")

@@ -60,7 +60,7 @@ class Worker:
         start = self._start = welcome.start
         self._options, self._batching, self._client = options, batching, client
         self._name = f"Worker {worker} of rank {start.members[start.replica][0]}"
-        self._waits_a_round = worker < start.first_worker
+        self._skips_first_turn = worker < start.first_worker
         self._keep_random_states = seeding.KeepStates(in_trainer)
         self._streams = []
         for index, (listing, resume) in enumerate(zip(welcome.listings, start.sources, strict=True)):
@@ -76,7 +76,7 @@ class Worker:
                 version_1=start.version_1,
             )
             reader = Reader(options, index, shard, start.excluded_kinds, resume)
-            preparer = make_preparer(options, reader.input, batching, reader.source.lends_records)
+            preparer = make_preparer(options, reader.input, batching, reader.source.shares_objects)
             self._streams.append(_Stream(reader, preparer, seeding.get_states(), dict(resume.sizes)))
         transforms = any(stream.reader.input.transform is not None for stream in self._streams)
         self._runs_user_code = batching.is_custom or (transforms and options.pack is None)
@@ -90,7 +90,7 @@ class Worker:
         """Each list is one item of the DataLoader."""
         self._send(Ready([self._fingerprint(stream) for stream in self._streams]))
         self._read_mail(mail)
-        if self._waits_a_round:
+        if self._skips_first_turn:
             yield []  # Moves the DataLoader on, towards the worker whose turn it is.
         while not self._has_shares and not self._stopped:
             self._listen(wait=True)

@@ -11,7 +11,7 @@ from torch_dedup.planning.stats import NONE_DROPPED, Dropped, Reason
 from torch_dedup.sources.marks import Bookmark, Skip, hash_name
 
 
-class Milestones:
+class ProgressMarks:
     """Workers read ahead, and how far depends on timing. Counting by position keeps timing out of checkpoints."""
 
     def __init__(self, saved: Mapping[int, SavedBookmark]) -> None:
