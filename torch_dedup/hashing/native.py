@@ -4,7 +4,9 @@ Functions' addresses change from run to run, so they reach a kernel as arguments
 """
 
 import ctypes
+from collections.abc import Callable
 from contextlib import suppress
+from functools import wraps
 from typing import Any
 
 import numpy as np
@@ -18,91 +20,88 @@ from numpy.typing import NDArray
 from torch_dedup.hashing.format import HEADER_SIZE, INT32S, INT64S, UINT8S
 from torch_dedup.kernels import kernel
 
-_WORD = ir.IntType(64)
+I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 
 
-def _loader(bits: int, signed: bool) -> Any:
-    def load(typing_context: Any, address: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            value = builder.load(builder.inttoptr(args[0], ir.IntType(bits).as_pointer()), align=1)
-            return (builder.sext if signed else builder.zext)(value, _WORD)
+def instruction(emit: Callable[..., Any]) -> Any:
+    """Lets kernels call `emit(builder, *arguments)`, which writes LLVM IR. Arguments and any result are int64."""
 
-        return types.int64(types.int64), generate
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return emit(builder, *arguments) or I64(0)
 
-    return intrinsic(load)
+    @wraps(emit)  # Numba reads the number of arguments from the signature.
+    def typed(typing_context: Any, *arguments: Any) -> Any:
+        return types.int64(*[types.int64] * len(arguments)), generate
+
+    return intrinsic(typed)
 
 
-def _storer(bits: int) -> Any:
-    def store(typing_context: Any, address: Any, value: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            kind = ir.IntType(bits)
-            builder.store(builder.trunc(args[1], kind), builder.inttoptr(args[0], kind.as_pointer()), align=1)
+def emit_load(builder: Any, address: Any, kind: Any) -> Any:
+    return builder.load(builder.inttoptr(address, kind.as_pointer()), align=1)
 
-        return types.void(types.int64, types.int64), generate
 
-    return intrinsic(store)
+def emit_store(builder: Any, address: Any, value: Any) -> None:
+    builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=1)
+
+
+def emit_call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
+    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+load_u8 = instruction(lambda builder, address: builder.zext(emit_load(builder, address, I8), I64))
+load_i32 = instruction(lambda builder, address: builder.sext(emit_load(builder, address, I32), I64))
+load_i64 = instruction(lambda builder, address: emit_load(builder, address, I64))
+store_8 = instruction(lambda builder, address, value: emit_store(builder, address, builder.trunc(value, I8)))
+store_32 = instruction(lambda builder, address, value: emit_store(builder, address, builder.trunc(value, I32)))
+store_64 = instruction(emit_store)
+
+
+@instruction
+def word(builder: Any, table: Any, index: Any) -> Any:
+    """An entry of a table of int64s."""
+    return builder.load(builder.gep(builder.inttoptr(table, I64.as_pointer()), [index]))
+
+
+@instruction
+def copy(builder: Any, target: Any, source: Any, size: Any) -> None:
+    pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in (target, source)]
+    cgutils.raw_memcpy(builder, *pointers, size, 1)
+
+
+@instruction
+def prefetch(builder: Any, address: Any) -> None:
+    """Asks for a cache line: for reading, into every level of the data cache."""
+    line = builder.inttoptr(address, cgutils.voidptr_t)
+    emit_call(builder, "llvm.prefetch.p0", ir.VoidType(), line, I32(0), I32(3), I32(1))
+
+
+@instruction
+def put_header(builder: Any, address: Any, tag: Any, size: Any) -> Any:
+    """Returns where the payload goes."""
+    emit_store(builder, address, builder.trunc(tag, I8))
+    emit_store(builder, builder.add(address, I64(1)), size)
+    return builder.add(address, I64(HEADER_SIZE))
 
 
 def _caller(returned: Any) -> Any:
     def call(typing_context: Any, function: Any, arguments: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             values = cgutils.unpack_tuple(builder, args[1])
-            kind = ir.FunctionType(returned, [_WORD] * len(values))
+            kind = ir.FunctionType(returned, [I64] * len(values))
             result = builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
             if isinstance(returned, ir.DoubleType):
-                return builder.bitcast(result, _WORD)
-            return _WORD(0) if isinstance(returned, ir.VoidType) else builder.sext(result, _WORD)
+                return builder.bitcast(result, I64)
+            return I64(0) if isinstance(returned, ir.VoidType) else builder.sext(result, I64)
 
         return types.int64(types.int64, types.UniTuple(types.int64, len(arguments))), generate
 
     return intrinsic(call)
 
 
-def _copy(typing_context: Any, target: Any, source: Any, size: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        pointers = [builder.inttoptr(address, cgutils.voidptr_t) for address in args[:2]]
-        cgutils.raw_memcpy(builder, *pointers, args[2], 1)
-
-    return types.void(types.int64, types.int64, types.int64), generate
-
-
-def _prefetch(typing_context: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        i32 = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, i32, i32, i32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        # For reading, into every level of the data cache.
-        builder.call(function, [builder.inttoptr(args[0], cgutils.voidptr_t), i32(0), i32(3), i32(1)])
-
-    return types.void(types.int64), generate
-
-
-def _word(typing_context: Any, table: Any, index: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.load(builder.gep(builder.inttoptr(args[0], _WORD.as_pointer()), [args[1]]))
-
-    return types.int64(types.int64, types.int64), generate
-
-
-def _put_header(typing_context: Any, address: Any, tag: Any, size: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        builder.store(builder.trunc(args[1], ir.IntType(8)), builder.inttoptr(args[0], cgutils.voidptr_t))
-        builder.store(args[2], builder.inttoptr(builder.add(args[0], _WORD(1)), _WORD.as_pointer()), align=1)
-        return builder.add(args[0], _WORD(HEADER_SIZE))
-
-    return types.int64(types.int64, types.int64, types.int64), generate
-
-
-load_u8, load_i32, load_i64 = _loader(8, False), _loader(32, True), _loader(64, True)
-store_8, store_32, store_64 = _storer(8), _storer(32), _storer(64)
 # Each takes a C function's address and a tuple of word-sized arguments. A double comes back as its bits.
-call, call_int = _caller(_WORD), _caller(ir.IntType(32))
+call, call_int = _caller(I64), _caller(I32)
 call_double, call_void = _caller(ir.DoubleType()), _caller(ir.VoidType())
-copy: Any = intrinsic(_copy)
-prefetch: Any = intrinsic(_prefetch)
-word: Any = intrinsic(_word)
-# Returns where the payload goes.
-put_header: Any = intrinsic(_put_header)
 
 
 @kernel

@@ -15,9 +15,10 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
+from torch_dedup.hashing.native import I8, I64, emit_call, instruction, load_i64, load_u8, prefetch, store_8, store_64
+from torch_dedup.hashing.vectors import equal_bytes, lowest_bit
 from torch_dedup.kernels import kernel
 
 SLOTS = 14
@@ -56,108 +57,50 @@ class Op(IntEnum):
     SETDEFAULT = 7
 
 
-_I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-_CONTROL = ir.VectorType(_I8, 16)
-
-
-def _instruction(emit: Callable[..., Any]) -> Any:
-    """Make `emit(builder, *int64 values) -> int64 value or None` callable from kernels."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return emit(builder, *arguments) or _I64(0)
-
-    def typed(*arguments: Any) -> Any:
-        return types.int64(*[types.int64] * len(arguments)), generate
-
-    # Numba reads the number of arguments from the signature.
-    by_arity = (lambda _, a: typed(a), lambda _, a, b: typed(a, b))
-    return intrinsic(by_arity[emit.__code__.co_argcount - 2])
-
-
-def _call(builder: Any, name: str, returns: Any, *arguments: Any) -> Any:
-    signature = ir.FunctionType(returns, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
-
-
-@_instruction
-def _load(builder: Any, address: Any) -> Any:
-    return builder.load(builder.inttoptr(address, _I64.as_pointer()))
-
-
-@_instruction
-def _store(builder: Any, address: Any, value: Any) -> None:
-    builder.store(value, builder.inttoptr(address, _I64.as_pointer()))
-
-
-@_instruction
-def _load_byte(builder: Any, address: Any) -> Any:
-    return builder.zext(builder.load(builder.inttoptr(address, _I8.as_pointer())), _I64)
-
-
-@_instruction
-def _store_byte(builder: Any, address: Any, value: Any) -> None:
-    builder.store(builder.trunc(value, _I8), builder.inttoptr(address, _I8.as_pointer()))
-
-
-@_instruction
-def _prefetch(builder: Any, group: Any) -> None:
-    for offset in 0, 64:
-        line = builder.inttoptr(builder.add(group, _I64(offset)), _I8.as_pointer())
-        _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(3), _I32(1))
-
-
-@_instruction
-def _ring(builder: Any, _: Any) -> Any:
+@instruction
+def _ring(builder: Any) -> Any:
     """The address of `_RING` int64s on the stack."""
-    return builder.ptrtoint(cgutils.alloca_once(builder, _I64, size=_RING), _I64)
+    return builder.ptrtoint(cgutils.alloca_once(builder, I64, size=_RING), I64)
 
 
-@_instruction
-def _matches(builder: Any, group: Any, tag: Any) -> Any:
-    """One bit for each control byte that equals the low byte of `tag`, in one SIMD comparison."""
-    control = builder.load(builder.inttoptr(group, _CONTROL.as_pointer()), align=16)
-    first = builder.insert_element(_CONTROL(None), builder.trunc(tag, _I8), _I32(0))
-    tags = builder.shuffle_vector(first, first, ir.VectorType(_I32, 16)(None))
-    return builder.zext(builder.bitcast(builder.icmp_unsigned("==", control, tags), _I16), _I64)
-
-
-@_instruction
-def _lowest_bit(builder: Any, bits: Any) -> Any:
-    return builder.cttz(bits, cgutils.true_bit)
-
-
-@_instruction
+@instruction
 def _placement(builder: Any, digest: Any, salt: Any) -> Any:
     """The bits that place a digest: the digest itself, unless the table has a salt."""
     result = cgutils.alloca_once_value(builder, digest)
-    with builder.if_then(builder.icmp_unsigned("!=", salt, _I64(0)), likely=False):
+    with builder.if_then(builder.icmp_unsigned("!=", salt, I64(0)), likely=False):
         bits = builder.add(digest, salt)
         for _ in range(2):
-            bits = builder.mul(builder.xor(bits, builder.lshr(bits, _I64(32))), _I64(0x2545F4914F6CDD1D))
-        builder.store(builder.xor(bits, builder.lshr(bits, _I64(32))), result)
+            bits = builder.mul(builder.xor(bits, builder.lshr(bits, I64(32))), I64(0x2545F4914F6CDD1D))
+        builder.store(builder.xor(bits, builder.lshr(bits, I64(32))), result)
     return builder.load(result)
 
 
-@_instruction
+@instruction
 def _home_offset(builder: Any, bits: Any, homes: Any) -> Any:
-    scaled = builder.mul(builder.and_(bits, _I64((1 << HOME_BITS) - 1)), homes)
-    return builder.mul(builder.lshr(scaled, _I64(HOME_BITS)), _I64(GROUP_BYTES))
+    scaled = builder.mul(builder.and_(bits, I64((1 << HOME_BITS) - 1)), homes)
+    return builder.mul(builder.lshr(scaled, I64(HOME_BITS)), I64(GROUP_BYTES))
 
 
-@_instruction
+@instruction
 def _entry(builder: Any, bits: Any, shift: Any) -> Any:
     """The index in the directory."""
-    return builder.lshr(builder.and_(bits, _I64((1 << (HOME_BITS + PIECE_BITS)) - 1)), shift)
+    return builder.lshr(builder.and_(bits, I64((1 << (HOME_BITS + PIECE_BITS)) - 1)), shift)
 
 
-@_instruction
-def _release_gil(builder: Any, _: Any) -> Any:
-    return builder.ptrtoint(_call(builder, "PyEval_SaveThread", _I8.as_pointer()), _I64)
+@instruction
+def _release_gil(builder: Any) -> Any:
+    return builder.ptrtoint(emit_call(builder, "PyEval_SaveThread", I8.as_pointer()), I64)
 
 
-@_instruction
+@instruction
 def _acquire_gil(builder: Any, thread: Any) -> None:
-    _call(builder, "PyEval_RestoreThread", ir.VoidType(), builder.inttoptr(thread, _I8.as_pointer()))
+    emit_call(builder, "PyEval_RestoreThread", ir.VoidType(), builder.inttoptr(thread, I8.as_pointer()))
+
+
+@kernel(cache=False, inline="always")
+def _prefetch_group(group: int) -> None:
+    prefetch(group)
+    prefetch(group + 64)
 
 
 @kernel(cache=False, no_cpython_wrapper=True)
@@ -165,25 +108,25 @@ def _erase(group: int, slot: int, piece: int, homes: int, salt: int, values_at: 
     source = group
     while True:
         # Fill the hole from a later group if a digest passed this one, or else from this group's end.
-        count = _load_byte(source + COUNT_AT)
+        count = load_u8(source + COUNT_AT)
         found = -1
         while count == SLOTS and found < 0:
             source += GROUP_BYTES
-            count = _load_byte(source + COUNT_AT)
+            count = load_u8(source + COUNT_AT)
             found = count - 1
             while found >= 0:
-                bits = _placement(_load(source + DIGESTS_AT + 8 * found), salt)
+                bits = _placement(load_i64(source + DIGESTS_AT + 8 * found), salt)
                 if piece + _home_offset(bits, homes) <= group:
                     break
                 found -= 1
         if found < 0:
             source = group
-            found = _load_byte(group + COUNT_AT) - 1
-            _store_byte(group + COUNT_AT, found)
+            found = load_u8(group + COUNT_AT) - 1
+            store_8(group + COUNT_AT, found)
         hole, filler = group + DIGESTS_AT + 8 * slot, source + DIGESTS_AT + 8 * found
-        _store_byte(group + slot, _load_byte(source + found))
-        _store(hole, _load(filler))
-        _store(hole + values_at, _load(filler + values_at))
+        store_8(group + slot, load_u8(source + found))
+        store_64(hole, load_i64(filler))
+        store_64(hole + values_at, load_i64(filler + values_at))
         if source == group:
             return
         group, slot = source, found
@@ -198,25 +141,25 @@ def split(header: NDArray[np.int64], piece: int, sibling: int, first: int, end: 
     # In place: a digest that stays can only move back, into groups that are already done.
     while header[SIZE] and source <= piece + header[LAST_GROUP]:
         cell = source + DIGESTS_AT
-        last = cell + 8 * _load_byte(source + COUNT_AT)
-        _store_byte(source + COUNT_AT, 0)
-        _prefetch(source + 8 * GROUP_BYTES)
+        last = cell + 8 * load_u8(source + COUNT_AT)
+        store_8(source + COUNT_AT, 0)
+        _prefetch_group(source + 8 * GROUP_BYTES)
         while cell < last:
-            digest = _load(cell)
+            digest = load_i64(cell)
             bits = _placement(digest, salt)
             group = piece + (sibling - piece) * (_entry(bits, shift) >= first) + _home_offset(bits, homes)
-            while _load_byte(group + COUNT_AT) == SLOTS:
+            while load_u8(group + COUNT_AT) == SLOTS:
                 group += GROUP_BYTES
-            slot = _load_byte(group + COUNT_AT)
-            _store_byte(group + COUNT_AT, slot + 1)
-            _store_byte(group + slot, bits)
-            _store(group + DIGESTS_AT + 8 * slot, digest)
+            slot = load_u8(group + COUNT_AT)
+            store_8(group + COUNT_AT, slot + 1)
+            store_8(group + slot, bits)
+            store_64(group + DIGESTS_AT + 8 * slot, digest)
             if values_at:
-                _store(group + DIGESTS_AT + 8 * slot + values_at, _load(cell + values_at))
+                store_64(group + DIGESTS_AT + 8 * slot + values_at, load_i64(cell + values_at))
             cell += 8
         source += GROUP_BYTES
     while first < end:
-        _store(directory + 8 * first, sibling)
+        store_64(directory + 8 * first, sibling)
         first += 1
 
 
@@ -259,36 +202,37 @@ def walker(op: Op) -> Walk:
             header[VALUES_AT],
         )
         end = digests.size
-        thread = _release_gil(0) if min(end - position, out.size if lists else end) >= _LONG_WALK else 0
-        ring = _ring(0)  # The home groups of the digests ahead.
-        status, strain, fetched = DONE, 0, position
+        thread = _release_gil() if min(end - position, out.size if lists else end) >= _LONG_WALK else 0
+        ring = _ring()  # The home groups of the digests ahead.
+        status, fetched = DONE, position
+        excess = 0  # Probe steps beyond the usual, carried from insert to insert, so that many long probes add up.
         while position < end:
             if fetched < end:
                 bits = _placement(digests[np.uint64(fetched)], salt)
-                group = _load(directory + 8 * _entry(bits, shift)) + _home_offset(bits, homes)
-                _store(ring + 8 * (fetched & (_RING - 1)), group)
-                _prefetch(group)
+                group = load_i64(directory + 8 * _entry(bits, shift)) + _home_offset(bits, homes)
+                store_64(ring + 8 * (fetched & (_RING - 1)), group)
+                _prefetch_group(group)
                 if has_values:
-                    _prefetch(group + values_at)
+                    _prefetch_group(group + values_at)
                 fetched += 1
                 if fetched < position + ahead:
                     continue
                 # A home that was asked for a while ago has arrived. If it is full, the probe will go on.
-                group = _load(ring + 8 * ((position + ahead // 3) & (_RING - 1)))
-                if _load_byte(group + COUNT_AT) == SLOTS:
-                    _prefetch(group + GROUP_BYTES)
-                    _prefetch(group + 2 * GROUP_BYTES)
-                    _prefetch(group + 3 * GROUP_BYTES)
+                group = load_i64(ring + 8 * ((position + ahead // 3) & (_RING - 1)))
+                if load_u8(group + COUNT_AT) == SLOTS:
+                    _prefetch_group(group + GROUP_BYTES)
+                    _prefetch_group(group + 2 * GROUP_BYTES)
+                    _prefetch_group(group + 3 * GROUP_BYTES)
 
             here = np.uint64(position)
             digest = np.int64(digests[here])
             bits = _placement(digest, salt)
-            group = home = _load(ring + 8 * (position & (_RING - 1)))
-            steps = strain
+            group = home = load_i64(ring + 8 * (position & (_RING - 1)))
+            steps = excess
             while True:
-                count = _load_byte(group + COUNT_AT)
-                candidates = _matches(group, bits) & ((1 << count) - 1)
-                while candidates and _load(group + DIGESTS_AT + 8 * _lowest_bit(candidates)) != digest:
+                count = load_u8(group + COUNT_AT)
+                candidates = equal_bytes(group, bits) & ((1 << count) - 1)
+                while candidates and load_i64(group + DIGESTS_AT + 8 * lowest_bit(candidates)) != digest:
                     candidates &= candidates - 1
                 if candidates or count < SLOTS:
                     break
@@ -298,17 +242,17 @@ def walker(op: Op) -> Walk:
                     break
 
             if candidates:
-                slot = _lowest_bit(candidates)
+                slot = lowest_bit(candidates)
                 value = group + DIGESTS_AT + 8 * slot + values_at
                 if marks_found:
                     out[here] = True
                 if has_values:
-                    out[here] = _load(value)
+                    out[here] = load_i64(value)
                 if adds:
-                    _store(value, _load(value) + 1)
+                    store_64(value, load_i64(value) + 1)
                 if subtracts:
-                    _store(value, _load(value) - 1)
-                if removes or (subtracts and _load(value) == 0):
+                    store_64(value, load_i64(value) - 1)
+                if removes or (subtracts and load_i64(value) == 0):
                     _erase(group, slot, home - _home_offset(bits, homes), homes, salt, values_at)
                     size -= 1
             elif count == SLOTS:
@@ -318,15 +262,15 @@ def walker(op: Op) -> Walk:
                 if size >= capacity:
                     status = FULL
                     break
-                _store_byte(group + COUNT_AT, count + 1)
-                _store_byte(group + count, bits)
-                _store(group + DIGESTS_AT + 8 * count, digest)
+                store_8(group + COUNT_AT, count + 1)
+                store_8(group + count, bits)
+                store_64(group + DIGESTS_AT + 8 * count, digest)
                 size += 1
-                strain = steps - _USUAL_STEPS if steps > _USUAL_STEPS else 0
+                excess = steps - _USUAL_STEPS if steps > _USUAL_STEPS else 0
                 if marks_new:
                     out[here] = True
                 if has_values:
-                    _store(group + DIGESTS_AT + 8 * count + values_at, 1 if adds else out[here])
+                    store_64(group + DIGESTS_AT + 8 * count + values_at, 1 if adds else out[here])
                 if lists:
                     out[np.uint64(listed)] = position
                     listed += 1
