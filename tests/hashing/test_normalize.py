@@ -21,7 +21,7 @@ ALL_OPTIONS = [
 
 
 def assert_paths_agree(key, texts):
-    assert key.arrow(pa.array(texts)).to_pylist() == list(map(key, texts))
+    assert digest_batch(pa.array(texts), key).tolist() == [digest(key(text)) for text in texts]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_both_paths_agree_on_every_character_that_decomposes():
 
 def test_both_paths_know_the_same_white_space():
     texts = [f"{space}a{space}{space}b{space}" for space in filter(str.isspace, CHARACTERS)]
-    assert set(normalized_text(unicode=False).arrow(pa.array(texts)).to_pylist()) == {"a b"}
+    assert set(digest_batch(pa.array(texts), normalized_text(unicode=False)).tolist()) == {digest("a b")}
 
 
 @pytest.mark.parametrize("key", ALL_OPTIONS, ids=lambda key: key.options)

@@ -1,6 +1,6 @@
 """Turns a record, or a batch of Arrow rows, into 64-bit digests. See docs/internals/digest-format.md."""
 
-from torch_dedup.hashing.batches import digest_batch
+from torch_dedup.hashing.batches import digest_batch, needs_records
 from torch_dedup.hashing.format import ENCODING_VERSION
 from torch_dedup.hashing.keys import Key, check_key
 from torch_dedup.hashing.naming import describe_key, key_columns, key_form
@@ -17,5 +17,6 @@ __all__ = [
     "digest_records",
     "key_columns",
     "key_form",
+    "needs_records",
     "normalized_text",
 ]

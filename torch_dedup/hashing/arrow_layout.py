@@ -78,11 +78,6 @@ def list_items(array: Any) -> tuple[Any, Ints]:
     return items.slice(offsets[0], offsets[-1] - offsets[0]), offsets - offsets[0]
 
 
-def list_array(items: Any, offsets: Ints, valid: Any = None) -> Any:
-    buffers = [valid, pa.py_buffer(offsets)]
-    return pa.Array.from_buffers(pa.large_list(items.type), len(offsets) - 1, buffers, children=[items])
-
-
 def coded_rows(array: Any) -> tuple[Any, Ints]:
     """The values of a dictionary or run-end array, and which of them each row holds. Null rows hold 0."""
     if pa.types.is_dictionary(array.type):
@@ -127,7 +122,8 @@ def unwrap(array: Any) -> Any:
 def _nest(items: Any, shapes: NDArray[Any], valid: Any) -> Any:
     for axis in reversed(range(shapes.shape[1])):
         lengths = np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))
-        items = list_array(items, running_total(lengths), None if axis else valid)
+        buffers = [None if axis else valid, pa.py_buffer(running_total(lengths))]
+        items = pa.Array.from_buffers(pa.large_list(items.type), len(lengths), buffers, children=[items])
     return items
 
 

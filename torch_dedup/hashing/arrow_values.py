@@ -20,30 +20,35 @@ from torch_dedup.hashing.frames import (
     steps,
 )
 from torch_dedup.hashing.native import address_of
+from torch_dedup.hashing.normalize import NormalizedText
 from torch_dedup.hashing.packing import canonical_floats
 from torch_dedup.hashing.scalars import NANOS_PER
+from torch_dedup.hashing.text_kernels import normalize_texts
 
 TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 BINARY_TYPES = (pa.binary(), pa.large_binary(), pa.binary_view())
 _INLINE_VIEW_SIZE = 12
 
 
-def encode_array(array: Any, depth: int = 0) -> Frames:
-    """`depth` is the number of containers around the array's rows."""
+def encode_array(array: Any, depth: int = 0, form: NormalizedText | None = None) -> Frames:
+    """`depth` is the number of containers around the array's rows. `form` normalizes all text but a map's keys."""
     if array.null_count == len(array):
         return Frames.nulls(len(array))
     if isinstance(array, pa.ExtensionArray):
-        return _extension(array, depth)
-    frames = _encode_slots(array, depth)
+        return _extension(array, depth, form)
+    frames = _encode_slots(array, depth, form)
     if array.null_count:
         frames.blank(~layout.valid_rows(array))
     return frames
 
 
-def _encode_slots(array: Any, depth: int) -> Frames:
+def _encode_slots(array: Any, depth: int, form: NormalizedText | None) -> Frames:
     kind = array.type
-    if kind in TEXT_TYPES or kind in BINARY_TYPES:
-        return _strings(array, fmt.TEXT if kind in TEXT_TYPES else fmt.BYTES)
+    if kind in TEXT_TYPES:
+        texts = _strings(array, fmt.TEXT)
+        return texts if form is None else normalize_texts(texts, form)
+    if kind in BINARY_TYPES:
+        return _strings(array, fmt.BYTES)
     if layout.is_number(kind):
         return _numbers(layout.numbers(array))
     if pa.types.is_decimal(kind):
@@ -55,26 +60,26 @@ def _encode_slots(array: Any, depth: int) -> Frames:
     if pa.types.is_temporal(kind) and not pa.types.is_interval(kind):
         return _times(array)
     if pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
-        return _gather(*layout.coded_rows(array), depth)
+        return _gather(*layout.coded_rows(array), depth, form)
     if pa.types.is_union(kind):
-        return _union(array, depth)
+        return _union(array, depth, form)
     if depth >= MAX_DEPTH:
         raise too_deep()
     if pa.types.is_struct(kind):
         if not kind.num_fields:
             return Frames.between(fmt.JSON, steps(0, 0, len(array)), None)
-        fields = [encode_array(array.field(index), depth + 1) for index in range(kind.num_fields)]
+        fields = [encode_array(array.field(index), depth + 1, form) for index in range(kind.num_fields)]
         return join_fields(fmt.JSON, fields, [field.name for field in kind])
     if pa.types.is_map(kind):
-        return _map(array, depth + 1)
+        return _map(array, depth + 1, form)
     if isinstance(kind, layout.LISTS):
         items, offsets = layout.list_items(array)
-        return _regular_numbers(items, offsets) or join_items(encode_array(items, depth + 1), offsets)
+        return _regular_numbers(items, offsets) or join_items(encode_array(items, depth + 1, form), offsets)
     raise no_encoding(f"The Arrow type {kind}")
 
 
-def _extension(array: Any, depth: int) -> Frames:
-    frames = encode_array(layout.unwrap(array), depth)
+def _extension(array: Any, depth: int, form: NormalizedText | None) -> Frames:
+    frames = encode_array(layout.unwrap(array), depth, form)
     present = frames.tags != fmt.NULL
     if array.type.extension_name == "arrow.uuid":
         frames.tags[present] = fmt.UUID
@@ -166,26 +171,26 @@ def _decimals(array: Any) -> Frames:
     return frames
 
 
-def _gather(values: Any, rows: Ints, depth: int) -> Frames:
+def _gather(values: Any, rows: Ints, depth: int, form: NormalizedText | None) -> Frames:
     values, rows = layout.used_values(values, rows)
-    return encode_array(values, depth).take(rows)
+    return encode_array(values, depth, form).take(rows)
 
 
-def _union(array: Any, depth: int) -> Frames:
+def _union(array: Any, depth: int, form: NormalizedText | None) -> Frames:
     codes = layout.slots(array, np.int8)
     frames = Frames.nulls(len(array))
     for index, code in enumerate(array.type.type_codes):
         rows = np.flatnonzero(codes == code)
         places = layout.slots(array, np.int32, 2)[rows].astype(np.int64) if array.type.mode == "dense" else rows
-        frames.put(rows, _gather(array.field(index), places, depth))
+        frames.put(rows, _gather(array.field(index), places, depth, form))
     return frames
 
 
-def _map(array: Any, depth: int) -> Frames:
+def _map(array: Any, depth: int, form: NormalizedText | None) -> Frames:
     import pyarrow.compute as pc
 
     items, offsets = layout.list_items(array)
-    names, values = encode_array(items.field(0), depth), encode_array(items.field(1), depth)
+    names, values = encode_array(items.field(0), depth), encode_array(items.field(1), depth, form)
     kept = values.tags != fmt.NULL
     offsets = running_total(kept)[offsets]
     entries = join_fields(fmt.JSON, [names.take(kept), values.take(kept)])

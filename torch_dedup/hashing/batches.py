@@ -1,13 +1,15 @@
 """Digests of Arrow rows."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeGuard
 
 import numpy as np
 from numpy.typing import NDArray
 
 from torch_dedup.errors import DigestError
+from torch_dedup.hashing.format import BYTES
 from torch_dedup.hashing.keys import Field, Key, key_fields
+from torch_dedup.hashing.normalize import NormalizedText, not_text
 from torch_dedup.hashing.records import digest_records
 
 # Rows are encoded a slice at a time, so that the intermediate arrays stay small and in the cache.
@@ -21,11 +23,20 @@ def digest_batch(arrow_data: Any, key: Key = None, *, seed: int = 0) -> NDArray[
     A key function is called with each row as Python values, unless it has a method `arrow`. That takes a
     record batch or an array, and returns Arrow data that holds the function's result for each row.
     """
-    fields = key_fields(key)
+    form = key if isinstance(key, NormalizedText) else None
+    fields = form.fields if form else key_fields(key)
     parts: list[NDArray[np.uint64]] = []
     for chunk in _chunks(arrow_data):
-        parts += _through_function(chunk, key, seed) if callable(key) else _through_kernels(chunk, fields, seed)
+        if callable(key) and not form:
+            parts += _through_function(chunk, key, seed)
+        else:
+            parts += _through_kernels(chunk, fields, form, seed)
     return parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, np.uint64), *parts])
+
+
+def needs_records(key: Key) -> TypeGuard[Callable[[Any], Any]]:
+    """Whether the key is a function that must be called with each row as Python values."""
+    return callable(key) and not isinstance(key, NormalizedText) and not hasattr(key, "arrow")
 
 
 def _chunks(data: Any) -> list[Any]:
@@ -66,7 +77,9 @@ def _through_function(chunk: Any, key: Any, seed: int) -> Iterator[NDArray[np.ui
         yield digests
 
 
-def _through_kernels(chunk: Any, fields: tuple[Field, ...] | None, seed: int) -> Iterator[NDArray[np.uint64]]:
+def _through_kernels(
+    chunk: Any, fields: tuple[Field, ...] | None, form: NormalizedText | None, seed: int
+) -> Iterator[NDArray[np.uint64]]:
     # Imported late: a process that only sees Python records may never need Arrow or Numba.
     import pyarrow as pa
 
@@ -77,9 +90,17 @@ def _through_kernels(chunk: Any, fields: tuple[Field, ...] | None, seed: int) ->
     columns, names = [pick_column(chunk, field) for field in fields] if fields else [chunk], None
     if not fields and isinstance(chunk, pa.RecordBatch):
         columns, names = chunk.columns, chunk.schema.names
+    elif form and len(columns) > 1:
+        names = [str(place) for place in range(len(columns))]  # As `NormalizedText` names them.
     if not columns:
         yield digest_records([{}], seed=seed).repeat(len(chunk))
         return
-    for part in _slices(len(chunk), [c for c in columns if c.type not in TEXT_TYPES + BINARY_TYPES]):
-        frames = [encode_array(column[part], 1 if names else 0) for column in columns]
-        yield hash_fields(frames, names, seed) if names or len(frames) > 1 else hash_values(frames[0], seed)
+    copied = [column for column in columns if form or column.type not in TEXT_TYPES + BINARY_TYPES]
+    for part in _slices(len(chunk), copied):
+        frames = [encode_array(column[part], 1 if names else 0, form) for column in columns]
+        if names or len(frames) > 1:
+            yield hash_fields(frames, names, seed)
+        elif form and (frames[0].tags == BYTES).any():
+            raise not_text()
+        else:
+            yield hash_values(frames[0], seed)

@@ -1,6 +1,7 @@
 """A ready key for text that differs only in Unicode form, letter case or white space."""
 
 import dataclasses
+import unicodedata
 from collections.abc import Mapping, Sequence
 from enum import Enum
 from typing import Any, Literal
@@ -10,7 +11,6 @@ import numpy as np
 from torch_dedup.errors import DigestError
 from torch_dedup.hashing.format import MAX_DEPTH, too_deep
 from torch_dedup.hashing.keys import Field, key_fields, pick
-from torch_dedup.hashing.text_form import TextForm, not_text
 from torch_dedup.hashing.values import fields_of
 
 
@@ -45,7 +45,25 @@ def normalized_text(
     return NormalizedText(key_fields(field), form, case, whitespace)
 
 
-class NormalizedText(TextForm):
+@dataclasses.dataclass(frozen=True)
+class NormalizedText:
+    """Calling it normalizes one Python record. `digest_batch` does the same to Arrow rows in bulk."""
+
+    fields: tuple[Field, ...] | None
+    unicode: Literal["NFKC", "NFC"] | None
+    case: bool
+    whitespace: bool
+
+    def fold(self, text: str) -> str:
+        """Takes away the differences of form and case."""
+        if self.unicode:
+            text = unicodedata.normalize(self.unicode, text)
+        if self.case:
+            text = text.casefold()
+            if self.unicode:  # Folding can leave a letter and its accent apart.
+                text = unicodedata.normalize(self.unicode, text)
+        return text
+
     @property
     def options(self) -> str:
         return f"unicode={self.unicode or False}, case={self.case}, whitespace={self.whitespace}"
@@ -56,17 +74,11 @@ class NormalizedText(TextForm):
         elif len(self.fields) == 1:
             value = pick(record, self.fields[0])
         else:
-            # Named by position, so that fields of other names can match and Arrow can hold the same value.
+            # Named by position, so that fields of other names can match.
             value = {str(place): pick(record, field) for place, field in enumerate(self.fields)}
         if isinstance(value, bytes | bytearray):
             raise not_text()
         return self._normalize(value, 0)
-
-    def arrow(self, batch: Any) -> Any:
-        """An Arrow array of what this key returns for each row of a record batch or an array."""
-        from torch_dedup.hashing.arrow_text import normalize_rows
-
-        return normalize_rows(batch, self)
 
     def _normalize(self, value: Any, depth: int) -> Any:
         if isinstance(value, str):
@@ -87,3 +99,10 @@ class NormalizedText(TextForm):
         if isinstance(value, list | tuple) and not set(map(type, value)) <= {int, float}:
             return [self._normalize(item, depth + 1) for item in value]
         return value
+
+
+def not_text() -> DigestError:
+    return DigestError(
+        "normalized_text found bytes, not text. Decode them in the source, or in a key function: "
+        'key=lambda record: normalized_text()(record["txt"].decode()).'
+    )

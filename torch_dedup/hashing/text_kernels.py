@@ -12,7 +12,7 @@ import numpy as np
 from torch_dedup.hashing.format import TEXT
 from torch_dedup.hashing.frames import Frames, Ints
 from torch_dedup.hashing.native import address_of, copy, load_i64, load_u8, scratch, store_8, store_64
-from torch_dedup.hashing.text_form import TextForm
+from torch_dedup.hashing.normalize import NormalizedText
 from torch_dedup.kernels import kernel
 
 _WIDE_SPACES = [space for space in map(chr, range(0x80, 0x3001)) if space.isspace()]
@@ -23,8 +23,7 @@ _HIGH_BITS = 0x80 * _ONES - 2**64
 _SPACE = 32
 
 
-def normalize_texts(texts: Frames, key: TextForm) -> Frames:
-    """The results lie end to end in their only owner."""
+def normalize_texts(texts: Frames, key: NormalizedText) -> Frames:
     size = int(texts.sizes.sum())
     runs = scratch(2 * size)  # At worst, a separator for each byte.
     runs_size = _copy_runs(texts.addresses, texts.sizes, address_of(runs))

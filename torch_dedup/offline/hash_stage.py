@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from torch_dedup.errors import DigestError
-from torch_dedup.hashing import Key, digest_batch, digest_records, key_columns
+from torch_dedup.hashing import Key, digest_batch, digest_records, key_columns, needs_records
 from torch_dedup.hashing.format import CHECK_SEED
 from torch_dedup.hashing.sketches import SKETCH_BYTES, sketch_keys
 from torch_dedup.offline.exchange import MOST_BUCKETS, Block, Exchange, Spill, bucket_of, make_rows
@@ -142,7 +142,7 @@ class _Hasher:
 def _decode_keys(chunk: Chunk, key: Key, path: str) -> tuple[Chunk, Key]:
     """A chunk and a key with the same digests, which can be hashed again without parsing or calling again."""
     chunk = chunk.keyed(key)
-    if not callable(key) or hasattr(key, "arrow"):
+    if not needs_records(key):
         return chunk if isinstance(chunk, ArrowChunk) else RecordChunk(chunk.records()), key
     values = []
     for record in chunk.records():

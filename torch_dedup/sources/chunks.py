@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from torch_dedup.arrays import int64_array
 from torch_dedup.errors import SourceError
-from torch_dedup.hashing import Key, digest_batch, digest_records
+from torch_dedup.hashing import Key, digest_batch, digest_records, needs_records
 
 # webdataset adds these to say where a sample was found, which is no part of what it is.
 PROVENANCE = frozenset({"__key__", "__url__", "__local_path__"})
@@ -105,7 +105,7 @@ class ArrowChunk(Chunk):
         return int(self.batch.num_rows)
 
     def digests(self, key: Key) -> NDArray[np.uint64]:
-        if callable(key) and not hasattr(key, "arrow"):
+        if needs_records(key):
             return digest_records(self.records(), key)
         return digest_batch(sample_columns(self.batch) if key is None else self.batch, key)
 

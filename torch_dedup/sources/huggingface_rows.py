@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from torch_dedup.arrays import int64_array
 from torch_dedup.errors import DigestError, SetupError, SourceError
-from torch_dedup.hashing import Key, key_columns
+from torch_dedup.hashing import Key, key_columns, needs_records
 from torch_dedup.hashing.keys import missing_field
 from torch_dedup.sources.chunks import ArrowChunk, Chunk, RecordChunk
 from torch_dedup.sources.huggingface_internals import (
@@ -117,7 +117,7 @@ class StoredChunk(_Deferred):
         return super().digests(key)
 
     def keyed(self, key: Key) -> Chunk:
-        if _is_function(key):
+        if needs_records(key):
             return RecordChunk(self.records())
         batch = self.batch if key_columns(key) else self.view.shown(self.batch)
         left = set()
@@ -150,7 +150,7 @@ class ExampleChunk(_Deferred):
         return len(self._examples)
 
     def keyed(self, key: Key) -> Chunk:
-        if _is_function(key):
+        if needs_records(key):
             return RecordChunk(self.records())
         names = self._encoded_in(key)
         stored = self.view.formatter.features is not None
@@ -217,7 +217,3 @@ def _is_file(feature: Any) -> bool:
 
 def _is_encoded(feature: Any) -> bool:
     return _is_file(feature) or bool(require_decoding(feature))
-
-
-def _is_function(key: Key) -> bool:
-    return callable(key) and not hasattr(key, "arrow")

@@ -14,7 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from torch_dedup.errors import DigestError
-from torch_dedup.hashing import Key, key_columns
+from torch_dedup.hashing import Key, key_columns, needs_records
 from torch_dedup.sources.chunks import ArrowChunk, Chunk, RecordChunk
 
 _FILES = "Audio", "Dicom", "Image", "Mesh", "Nifti", "Pdf", "Video"
@@ -25,7 +25,7 @@ def with_contents(chunk: ArrowChunk, key: Key) -> Chunk:
     """The rows with each file's bytes in its place, as far as `key` reads them."""
     batch = chunk.batch
     features = _encoded_features((batch.schema.metadata or {}).get(b"huggingface"))
-    if not features or (callable(key) and not hasattr(key, "arrow")):  # A function gets what the user gets.
+    if not features or needs_records(key):  # A function gets what the user gets.
         return chunk
     left = {}
     for name in features.keys() & batch.schema.names & set(key_columns(key) or features):
