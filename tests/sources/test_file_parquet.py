@@ -163,3 +163,28 @@ def test_an_image_that_is_only_named_must_be_there(tmp_path, pictures):
     assert len(set(digests_of(FileSource(tmp_path), "image"))) == 3
     with pytest.raises(SourceError, match=r"a\.parquet: a row names .*outside\.png.*key="):
         digests_of(FileSource(tmp_path))
+
+
+@pytest.mark.parametrize("decode", [True, False])
+def test_a_json_feature_is_compared_by_its_value_as_through_datasets(tmp_path, decode):
+    datasets = pytest.importorskip("datasets")
+    if not hasattr(datasets, "Json"):
+        pytest.skip("this release has no JSON feature")
+    from torch_dedup import DedupIterableDataset
+
+    values = [{"x": 1, "y": ["é", 0.5]}, {"y": ["é", 0.5], "x": 1}, [1], None]
+    rows = [{"notes": value, "turns": [{"call": value}]} for value in values]
+    feature = datasets.Json(decode=decode)
+    stored = datasets.Dataset.from_list(rows, datasets.Features(notes=feature, turns=[{"call": feature}]))
+    stored.to_parquet(tmp_path / "a.parquet")
+    source = FileSource(tmp_path)
+    for key in None, "notes", "turns":
+        assert digests_of(source, key) == [digest(row, key) for row in (rows if decode else source)]
+        assert len(set(digests_of(source, key))) == len(list(DedupIterableDataset(stored, key=key))) == 4 - decode
+
+
+def test_a_json_feature_that_is_not_json_is_named(tmp_path):
+    metadata = {"huggingface": '{"info": {"features": {"notes": {"_type": "Json"}}}}'}
+    pq.write_table(pa.table({"notes": ["{}", "{oops"]}, metadata=metadata), tmp_path / "a.parquet")
+    with pytest.raises(SourceError, match=r"a\.parquet: a Json feature holds '{oops'.*key="):
+        digests_of(FileSource(tmp_path))

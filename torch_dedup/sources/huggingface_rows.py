@@ -1,12 +1,11 @@
 """Rows of `datasets` in their two forms: as they are hashed, and as the user's own iteration gives them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from datasets import DownloadConfig, Features
 from numpy.typing import NDArray
 
@@ -15,6 +14,7 @@ from torch_dedup.errors import DigestError, SetupError, SourceError
 from torch_dedup.hashing import Key, key_columns, needs_records
 from torch_dedup.hashing.keys import missing_field
 from torch_dedup.sources.chunks import ArrowChunk, Chunk, RecordChunk
+from torch_dedup.sources.contents import Contents, FileReader, with_contents
 from torch_dedup.sources.huggingface_internals import (
     CustomFormatter,
     PythonFormatter,
@@ -53,30 +53,23 @@ class View:
             for row in range(len(table))
         ]
 
-    def contents(self, row: Mapping[str, Any], names: Iterable[str], stored: bool) -> dict[str, Any]:
-        """The row with each file's bytes in its place. `stored` says that JSON is still text."""
-        return {**row, **{name: self._content(self.features[name], row[name], stored) for name in names if name in row}}
+    def readers(self, key: Key, stored: bool) -> dict[str, Any]:
+        """One for each encoded column that `key` may read. `stored` says that JSON is still text."""
+        columns = key_columns(key)
+        named = columns is not None and self.features.keys() >= set(columns)
+        names = self.encoded_columns.intersection(columns or ()) if named else self.encoded_columns
+        return {name: self._reader(self.features[name], stored) for name in names}
 
-    def _content(self, feature: Any, value: Any, stored: bool) -> Any:
-        if value is None:
-            return None
-        if isinstance(feature, dict) and isinstance(value, Mapping):
-            return {name: self._content(feature.get(name), item, stored) for name, item in value.items()}
+    def _reader(self, feature: Any, stored: bool) -> Any:
+        if isinstance(feature, dict):
+            return {name: self._reader(each, stored) for name, each in feature.items()}
         if (inner := _item_of(feature)) is not None:
-            if isinstance(inner, dict) and isinstance(value, Mapping):  # Version 3's Sequence of dicts has lists.
-                return self._content({name: [each] for name, each in inner.items()}, value, stored)
-            return [self._content(inner, item, stored) for item in value] if isinstance(value, list) else value
+            return [self._reader(inner, stored)]
         if _is_file(feature):
-            value = undecoded(value)
-            if isinstance(value, Mapping):
-                return self._read(value["path"]) if value.get("bytes") is None else value["bytes"]
-        elif stored and _is_encoded(feature):
-            return feature.decode_example(value)
-        return value
+            return _UndecodingReader(self._read)
+        return feature.decode_example if stored and _is_encoded(feature) else None
 
-    def _read(self, path: str | None) -> bytes | None:
-        if path is None:
-            return None
+    def _read(self, path: str) -> bytes:
         tokens = self.formatter.token_per_repo_id or {}
         token = next((token for repository, token in tokens.items() if repository in path), None)
         try:
@@ -88,6 +81,11 @@ class View:
             ) from error
 
 
+class _UndecodingReader(FileReader):
+    def __call__(self, value: Any) -> Any:
+        return super().__call__(undecoded(value))
+
+
 class _Deferred(Chunk):
     """Columns are hashed as stored. A key function gets what the user would, since it is written for that."""
 
@@ -95,11 +93,6 @@ class _Deferred(Chunk):
 
     def digests(self, key: Key) -> NDArray[np.uint64]:
         return self.keyed(key).digests(key)
-
-    def _encoded_in(self, key: Key) -> set[str]:
-        columns = key_columns(key)
-        named = columns is not None and self.view.features.keys() >= set(columns)
-        return self.view.encoded_columns.intersection(columns or ()) if named else self.view.encoded_columns
 
 
 class StoredChunk(_Deferred):
@@ -120,15 +113,7 @@ class StoredChunk(_Deferred):
         if needs_records(key):
             return RecordChunk(self.records())
         batch = self.batch if key_columns(key) else self.view.shown(self.batch)
-        left = set()
-        for name in self._encoded_in(key).intersection(batch.schema.names):
-            column = batch.column(name)
-            embedded = pc.struct_field(column, "bytes") if _is_file(self.view.features[name]) else None
-            if embedded is not None and embedded.null_count == column.null_count:
-                batch = batch.set_column(batch.schema.get_field_index(name), name, embedded)
-            else:
-                left.add(name)
-        return _Contents(ArrowChunk(batch), self.view, left, stored=True) if left else ArrowChunk(batch)
+        return with_contents(batch, self.view.readers(key, stored=True))
 
     def take(self, rows: NDArray[np.int64]) -> "StoredChunk":
         return StoredChunk(self.batch.take(int64_array(rows)), self.view)
@@ -152,9 +137,8 @@ class ExampleChunk(_Deferred):
     def keyed(self, key: Key) -> Chunk:
         if needs_records(key):
             return RecordChunk(self.records())
-        names = self._encoded_in(key)
-        stored = self.view.formatter.features is not None
-        return _Contents(self._examples, self.view, names, stored) if names else self._examples
+        readers = self.view.readers(key, stored=self.view.formatter.features is not None)
+        return Contents(self._examples, readers) if readers else self._examples
 
     def take(self, rows: NDArray[np.int64]) -> "ExampleChunk":
         return ExampleChunk(self._examples.take(rows).records(), self.view)
@@ -164,31 +148,6 @@ class ExampleChunk(_Deferred):
 
     def arrow(self) -> pa.RecordBatch:
         return self._examples.arrow()
-
-
-class _Contents(Chunk):
-    """Rows whose files are read when they are hashed, one row's at a time."""
-
-    def __init__(self, rows: Chunk, view: View, names: set[str], stored: bool) -> None:
-        self._rows, self._view, self._names, self._stored = rows, view, names, stored
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def _each(self) -> Iterable[dict[str, Any]]:
-        return (self._view.contents(row, self._names, self._stored) for row in self._rows.records())
-
-    def digests(self, key: Key) -> NDArray[np.uint64]:
-        return np.array([RecordChunk([row]).digests(key)[0] for row in self._each()], np.uint64)
-
-    def take(self, rows: NDArray[np.int64]) -> "_Contents":
-        return _Contents(self._rows.take(rows), self._view, self._names, self._stored)
-
-    def records(self) -> list[Any]:
-        return list(self._each())
-
-    def arrow(self) -> pa.RecordBatch:
-        return RecordChunk(self.records()).arrow()
 
 
 def without_decoding(features: Any) -> Any:

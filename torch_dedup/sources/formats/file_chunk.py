@@ -7,10 +7,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from torch_dedup.errors import DigestError, SourceError
-from torch_dedup.hashing import Key
+from torch_dedup.hashing import Key, key_columns, needs_records
 from torch_dedup.sources.chunks import PROVENANCE, ArrowChunk, Chunk
-from torch_dedup.sources.formats import media
+from torch_dedup.sources.contents import with_contents
 from torch_dedup.sources.formats.base import ReadOptions
+from torch_dedup.sources.formats.media import column_readers
 
 
 class FileChunk(ArrowChunk):
@@ -28,12 +29,17 @@ class FileChunk(ArrowChunk):
             raise SourceError(f"{self.path}: {error}") from error
 
     def keyed(self, key: Key) -> Chunk:
-        names = self.batch.schema.names
-        if not self._options.version_1:
-            return media.with_contents(self, key)
-        if key is None and "__key__" in names:
-            return ArrowChunk(self.batch.select([name for name in names if name not in PROVENANCE]))
-        return self
+        schema = self.batch.schema
+        if self._options.version_1:
+            if key is None and "__key__" in schema.names:
+                return ArrowChunk(self.batch.select([name for name in schema.names if name not in PROVENANCE]))
+            return self
+        readers = column_readers((schema.metadata or {}).get(b"huggingface"))
+        if not readers or needs_records(key):  # A function gets what the user gets.
+            return self
+        return with_contents(
+            self.batch, {name: readers[name] for name in key_columns(key) or readers if name in readers}
+        )
 
     def take(self, rows: NDArray[np.int64]) -> "FileChunk":
         return type(self)(super().take(rows).batch, self.path, self._options)
