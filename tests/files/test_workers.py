@@ -12,7 +12,7 @@ from torch_dedup.errors import SetupError
 from torch_dedup.files import duplicates, election, heartbeat, migrate, scan, verify
 from torch_dedup.files.inventory import Inventory
 from torch_dedup.files.stores import Stores
-from torch_dedup.files.threads import map_ahead
+from torch_dedup.threads import map_ahead
 
 # Sends SIGKILL to its own process, before or after the n-th write to the catalog or the destination.
 KILLER = """

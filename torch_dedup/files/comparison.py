@@ -20,7 +20,7 @@ from torch_dedup.files.entry import Entry, FileError
 from torch_dedup.files.inventory import ENTRY, Inventory, entry_of
 from torch_dedup.files.lockstep import MOST_FILES, read_in_step
 from torch_dedup.files.signatures import ALGORITHMS, KINDS, PREFIX_BYTES, prefix_of, proof, signatures_of
-from torch_dedup.files.threads import map_ahead
+from torch_dedup.threads import map_ahead
 
 # Learns about some files, and gives each one's error.
 Step = Callable[[list[Entry]], Sequence[FileError | None]]

@@ -19,7 +19,7 @@ from torch_dedup.files.scanning import peers_for, survey
 from torch_dedup.files.signatures import KINDS, algorithm_named
 from torch_dedup.files.stores import Stores
 from torch_dedup.files.stores.base import Taken
-from torch_dedup.files.threads import map_ahead
+from torch_dedup.threads import map_ahead
 
 THREADS = 8
 

@@ -13,7 +13,7 @@ from torch_dedup.files.report import Problems, database_errors
 from torch_dedup.files.signatures import algorithm_named
 from torch_dedup.files.stores import Stores
 from torch_dedup.files.stores.base import Attributes, Taken
-from torch_dedup.files.threads import map_ahead
+from torch_dedup.threads import map_ahead
 
 
 class Restoration(NamedTuple):

@@ -7,7 +7,6 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from torch_dedup.files.catalogs import open_catalog
-from torch_dedup.files.comparison import Comparison
 from torch_dedup.files.entry import decode
 from torch_dedup.files.inventory import Inventory, Peers
 from torch_dedup.files.locations import Location, is_remote, outermost
@@ -75,6 +74,8 @@ def peers_for(roots: list[str], catalog: Location | None) -> Peers:
 
 def survey(inventory: Inventory, peers: Peers) -> None:
     """Compares the listed files, so that equal ones, and only those, share a size and a `file_hash`."""
+    from torch_dedup.files.comparison import Comparison  # Imports are much of a scan that finds nothing changed.
+
     inventory.unpack()
     # A worker that has written looks again. Of two that run at once, at least one then sees the other's files.
     for _ in range(_ROUNDS):

@@ -21,8 +21,8 @@ from torch_dedup.files.report import Problem, database_errors
 from torch_dedup.files.scanning import skip_links, survey
 from torch_dedup.files.signatures import signatures_of
 from torch_dedup.files.stores import Stores
-from torch_dedup.files.threads import map_ahead
 from torch_dedup.sources.base import Shard, Source
+from torch_dedup.threads import map_ahead
 
 _AHEAD_FILES = 8
 _AHEAD_BYTES = 256 << 20

@@ -11,7 +11,7 @@ from torch_dedup.files.locations import Location, contains, inside, normalized
 from torch_dedup.files.manifest import Manifest, copy_of
 from torch_dedup.files.report import Problems, database_errors
 from torch_dedup.files.stores import Stores
-from torch_dedup.files.threads import map_ahead
+from torch_dedup.threads import map_ahead
 
 
 class Verification(NamedTuple):

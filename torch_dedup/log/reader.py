@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
 from functools import cached_property
 from io import SEEK_CUR, BytesIO
 from typing import BinaryIO, NamedTuple
@@ -27,7 +26,7 @@ from torch_dedup.log.format import (
     decode_steps,
     frame_header,
 )
-from torch_dedup.threads import Pool
+from torch_dedup.threads import map_ahead
 
 _BLOCK_DIGESTS = 1 << 19
 _READ_AHEAD = 8
@@ -117,7 +116,8 @@ def read_frames(
 ) -> Iterator[tuple[Frame, bytes]]:
     """Every frame from `offset` on. Those of passes before `bodies_from_pass` come without their bodies."""
     wanted = [e._replace(start=max(e.start, offset)) for e in extents if e.end > max(e.start, offset)]
-    files = _opened(wanted)
+    # An object store has many segments, and a round trip for each.
+    files = map_ahead(_open, wanted, _READ_AHEAD) if any(e.remote for e in wanted) else map(_open, wanted)
     for extent in wanted:
         try:
             with next(files) as file:
@@ -140,19 +140,8 @@ def read_frames(
             raise LogError(f"Cannot read {extent.label}: {error}. Restore it, or access to it.") from error
 
 
-def _opened(extents: Sequence[Extent]) -> Iterator[BinaryIO]:
-    if not any(extent.remote for extent in extents):
-        yield from (extent.open(extent.start, extent.end) for extent in extents)
-        return
-    # An object store has many segments, and a round trip for each.
-    with Pool(_READ_AHEAD) as pool:
-        ahead: deque[Future[BinaryIO]] = deque()
-        for extent in extents:
-            ahead.append(pool.submit(extent.open, extent.start, extent.end))
-            if len(ahead) == _READ_AHEAD:
-                yield ahead.popleft().result()
-        while ahead:
-            yield ahead.popleft().result()
+def _open(extent: Extent) -> BinaryIO:
+    return extent.open(extent.start, extent.end)
 
 
 def checked_bytes(extents: Sequence[Extent], end: Position) -> Iterator[tuple[Position, bytes]]:

@@ -11,7 +11,7 @@ from typing import Any
 from torch_dedup.errors import PeerError, SetupError
 from torch_dedup.files import aws
 from torch_dedup.files.catalogs.base import COLUMNS, FILES_SCHEMA, FORMAT, Catalog, Row, newer_format
-from torch_dedup.files.threads import map_ahead
+from torch_dedup.threads import map_ahead
 
 Item = dict[str, dict[str, Any]]
 

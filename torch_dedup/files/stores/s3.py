@@ -13,7 +13,7 @@ from torch_dedup.files.entry import Changed, Entry, FileError, encode
 from torch_dedup.files.locations import inside
 from torch_dedup.files.signatures import ALGORITHMS, Hasher, signatures_of
 from torch_dedup.files.stores.base import CHUNK_BYTES, Aside, Attributes, Collided, Missing, Store, Taken
-from torch_dedup.files.threads import map_ahead
+from torch_dedup.threads import map_ahead
 
 T = TypeVar("T")
 
