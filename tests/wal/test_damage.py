@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from tests.wal.helpers import KEY, entries, flip, resume, segments, write
-from torch_dedup import hashing
 from torch_dedup.errors import LogError
 from torch_dedup.log import format, writers
 from torch_dedup.log import log as log_module
@@ -137,7 +136,7 @@ def test_another_key_is_refused(chain):
 
 
 def test_another_encoding_is_refused(chain, monkeypatch):
-    monkeypatch.setattr(hashing, "ENCODING_VERSION", hashing.ENCODING_VERSION + 1)
+    monkeypatch.setattr(format, "ENCODING_VERSION", format.ENCODING_VERSION + 1)
     with pytest.raises(LogError, match=r"encoding.*Use the release"):
         Log.resume(chain.whole, directory=None, key=None)
     with pytest.raises(LogError, match=r"encoding.*Use the release"):

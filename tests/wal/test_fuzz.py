@@ -131,7 +131,7 @@ def test_a_wrong_length_under_a_right_checksum_allocates_nothing(digests, steps,
     body = bytes(8) + table
     fields = (0, digests, steps, len(table) if table_bytes is None else table_bytes, xxh3_64_intdigest(body))
     frame = format.Frame(*fields, xxh3_64_intdigest(struct.pack("<QIIIQ", *fields)))
-    contents = format.Contents(KEY, format.encoding_version())
+    contents = format.Contents(KEY, format.ENCODING_VERSION)
     header = format.SnapshotHeader(contents, None, None, format.Position().after(frame), True)
     with pytest.raises(LogError, match="Restore"):
         entries(resume(format.pack(format.SNAPSHOT_MAGIC, header, [format.frame_header(frame), body])))

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64, xxh3_64_intdigest
 
 from torch_dedup.errors import LogError
+from torch_dedup.hashing import ENCODING_VERSION
 from torch_dedup.hashing.naming import same_key
 
 VERSION = 2
@@ -225,18 +226,12 @@ def decode_steps(frame: Frame, table: bytes) -> NDArray[np.int64]:
     raise Damage("The log holds a step table that does not fit its digests. Restore the log from a copy.")
 
 
-def encoding_version() -> int:
-    from torch_dedup.hashing import ENCODING_VERSION
-
-    return ENCODING_VERSION
-
-
 def check_contents(contents: Contents, key: str | None, label: str) -> None:
     """Refuses digests that would never match ours: a resume would train on everything again."""
-    if (contents.encoding, contents.digest_bits) != (encoding_version(), DIGEST_BITS):
+    if (contents.encoding, contents.digest_bits) != (ENCODING_VERSION, DIGEST_BITS):
         raise LogError(
             f"{label} holds {contents.digest_bits}-bit digests of encoding {contents.encoding}, and this "
-            f"torch_dedup makes {DIGEST_BITS}-bit digests of encoding {encoding_version()}. Use the release "
+            f"torch_dedup makes {DIGEST_BITS}-bit digests of encoding {ENCODING_VERSION}. Use the release "
             "of torch_dedup that wrote it, or load only the weights and start a new log."
         )
     if key is not None and not same_key(contents.key, key):

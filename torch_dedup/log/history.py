@@ -74,8 +74,7 @@ def named_logs(path: StrPath, search: Sequence[StrPath]) -> list[tuple[str, Log]
     folder, is_checkpoint = resolve(path)
     if is_checkpoint:
         return [(state.where, open_state(folder, state, search)) for state in saved_states(folder)]
-    with reaching(path):
-        segments = Segments(folder)
+    segments = Segments(folder)
     return [(run.name, open_run(segments, run)) for run in read_runs(segments)]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from torch_dedup.errors import LogError
+from torch_dedup.hashing import ENCODING_VERSION
 from torch_dedup.hashing.fingerprints import Fingerprints
 from torch_dedup.log.format import (
     CONTINUED,
@@ -25,7 +26,6 @@ from torch_dedup.log.format import (
     SnapshotHeader,
     check_contents,
     encode_frame,
-    encoding_version,
     pack,
 )
 from torch_dedup.log.reader import (
@@ -58,7 +58,7 @@ class Log:
     def __init__(self, directory: StrPath | None, key: str) -> None:
         if not isinstance(key, str) or len(key) > MAX_FIELDS_BYTES // 16:
             raise LogError(f"A log's key is a text of at most {MAX_FIELDS_BYTES // 16:,} characters.")
-        self._contents = Contents(key, encoding_version())
+        self._contents = Contents(key, ENCODING_VERSION)
         self._position = self._own_start = Position()
         self._copy: list[bytes] | None = []  # Every frame, while the log is small or has no folder.
         self._stored: list[Extent] = []  # The history of a read-only log.

@@ -39,8 +39,7 @@ def parse_snapshot(snapshot: bytes) -> tuple[SnapshotHeader, list[Extent] | None
 
 def find_in(folder: Folder, header: SnapshotHeader, *, check_all: bool) -> list[Extent] | None:
     """The folder's copy of a snapshot's history; None if it has none, and an error if it has a bad one."""
-    with reaching(folder.location):
-        segments = Segments(folder, listed=False)
+    segments = Segments(folder, listed=False)
     if header.segment not in segments:
         return None
     extents = segments.chain(header.segment, header.position.offset)
@@ -95,7 +94,7 @@ def read_runs(segments: Segments) -> list[Run]:
     """Every run that wrote a header, oldest first, and parents always before the runs that resumed them."""
     runs = []
     with reaching(segments.folder.location):
-        groups = {run: names for run, names in group_runs(segments).items() if not segments.is_stillborn(names[0])}
+        groups = {run: names for run, names in group_runs(segments).items() if not segments.has_torn_header(names[0])}
         resumed_at: dict[str, int] = defaultdict(int)
         segments.fetch({name for names in groups.values() for name in (names[0], names[-1])})
         for header in [segments[names[0]].header for names in groups.values()]:

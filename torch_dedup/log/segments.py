@@ -98,7 +98,8 @@ class Segments:
     def __init__(self, folder: Folder, *, listed: bool = True) -> None:
         self.folder = folder
         self._listed = listed or not folder.remote
-        listing = folder.list() if self._listed else {}
+        with reaching(folder.location):
+            listing = folder.list() if self._listed else {}
         self.sizes = {name: size for name, size in listing.items() if size is not None and is_segment(name)}
         marked = (n.removesuffix(MARK_SUFFIX) + SUFFIX for n in listing if n.endswith(MARK_SUFFIX))
         self.marked = set(filter(is_segment, marked))
@@ -165,7 +166,7 @@ class Segments:
         cause = f"it is {end - segment.end:,} bytes shorter than what was synced"
         return damaged(self.folder.label(segment.header.name), cause)
 
-    def is_stillborn(self, name: str) -> bool:
+    def has_torn_header(self, name: str) -> bool:
         """Whether this is a file that a crash cut off before its header was whole, and before any sync."""
         if self.folder.remote or name in self.marked:
             return False

@@ -107,8 +107,7 @@ def _pin(folder: Folder, start: int, stop: int) -> None:
 
 def _launches(folder: Folder, stop: int) -> Iterator[list[Log]]:
     """The logs of each launch that got as far as `stop`, the latest first. At the end, those that got furthest."""
-    with reaching(folder.location):
-        segments = Segments(folder)
+    segments = Segments(folder)
     furthest: list[Log] = []
     furthest_step = -2
     for _, runs in groupby(reversed(read_runs(segments)), lambda run: launch_of(run.name)):

@@ -75,8 +75,7 @@ def info(path: StrPath, *, search: Sequence[StrPath] = (), progress: Progress = 
     folder, is_checkpoint = resolve(path)
     if is_checkpoint:
         return Info(folder.location, [_loader_info(folder, s, search, progress) for s in saved_states(folder)])
-    with reaching(path):
-        segments = Segments(folder)
+    segments = Segments(folder)
     runs = read_runs(segments)
     totals = {run.name: run.end.digests for run in runs}
     described = []
@@ -200,7 +199,7 @@ def _verify_folder(segments: Segments, verdict: Verdict, progress: Progress) -> 
     forks: dict[str, dict[Position, str]] = defaultdict(dict)
     for name in segments.names:
         try:
-            if segments.is_stillborn(name):
+            if segments.has_torn_header(name):
                 verdict.notes.append(f"{label(name)} is from a run that ended before its first sync.")
                 continue
             header = segments[name].header

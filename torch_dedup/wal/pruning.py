@@ -131,7 +131,7 @@ def _needed(segments: Segments, ours: list[tuple[str, SnapshotHeader]], live: di
                 if (name := names.pop()) is None or name in needed:
                     continue
                 needed[name] = reason
-                if not segments.is_stillborn(name):
+                if not segments.has_torn_header(name):
                     # A later object may stand in for a run's first, but only that tells where the run began.
                     names += [runs[run_of(name)][0], segments[name].header.parent]
         except LogError as error:
@@ -147,7 +147,7 @@ def _needed(segments: Segments, ours: list[tuple[str, SnapshotHeader]], live: di
 def _foreign(segments: Segments, name: str, keys: set[str]) -> str | None:
     """A reason to leave a segment that is evidently not of these checkpoints' loaders."""
     try:
-        if name not in segments.sizes or segments.is_stillborn(name):
+        if name not in segments.sizes or segments.has_torn_header(name):
             return None
         return None if segments[name].header.contents.key in keys else "no kept checkpoint has its key"
     except LogError:
@@ -155,7 +155,7 @@ def _foreign(segments: Segments, name: str, keys: set[str]) -> str | None:
 
 
 def _place(segments: Segments, name: str) -> tuple[int, int]:
-    if name not in segments.sizes or segments.is_stillborn(name):
+    if name not in segments.sizes or segments.has_torn_header(name):
         return 0, 0
     return segments[name].header.start.offset, segments[name].end
 
