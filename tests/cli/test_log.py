@@ -6,11 +6,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.near.model import sketch_values
 from tests.wal.helpers import KEY, flip, resume, save, segments
 from torch_dedup import DedupDataLoader, DedupIterableDataset
 from torch_dedup.cli import main
 from torch_dedup.hashing import digest_records
-from torch_dedup.hashing.sketches import sketch_values
 from torch_dedup.wal import Log
 
 TEXTS = ["apple", "pear", "\x1b[2Jwiped\n\u202e", "plum", "fig", "lime"]

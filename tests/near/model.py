@@ -9,7 +9,8 @@ from xxhash import xxh3_64_intdigest
 from torch_dedup.hashing import digest_records
 from torch_dedup.hashing.characters import UNSPACED
 from torch_dedup.hashing.fingerprints import Fingerprints
-from torch_dedup.hashing.sketches import sketch_values
+from torch_dedup.hashing.key_values import encode_records
+from torch_dedup.hashing.sketches import similarity_of, sketch_keys
 
 MASK = 2**64 - 1
 
@@ -100,3 +101,14 @@ def edited(generator: random.Random, words, changes):
 
 def token_rows(seed, count, length):
     return np.random.default_rng(seed).integers(0, 2**30, (count, length))
+
+
+def sketch_values(values):
+    return sketch_keys(encode_records(values))
+
+
+def similarity(first, second):
+    """The estimated Jaccard index of each pair of sketches. The two broadcast against each other."""
+    different = first ^ second
+    equal = np.count_nonzero(different & 15 == 0, axis=-1) + np.count_nonzero(different < 16, axis=-1)
+    return np.where(first.any(axis=-1) & second.any(axis=-1), similarity_of(equal), 0.0)

@@ -5,10 +5,9 @@ from collections import defaultdict
 import numpy as np
 import pytest
 
-from tests.near.model import edited, jaccard, prints_of, random_words, shingles_of, token_rows
+from tests.near.model import edited, jaccard, prints_of, random_words, shingles_of, similarity, token_rows
 from torch_dedup.errors import DigestError, SetupError
 from torch_dedup.hashing.fingerprints import Fingerprints
-from torch_dedup.hashing.sketches import similarity
 from torch_dedup.index import near
 from torch_dedup.index.near import Near
 from torch_dedup.index.rules import make_rule

@@ -9,12 +9,21 @@ import pytest
 import torch
 
 from tests.hashing.helpers import random_column
-from tests.near.model import jaccard, random_words, shingles_of, sketch_of, word_hash, words_of
+from tests.near.model import (
+    jaccard,
+    random_words,
+    shingles_of,
+    similarity,
+    sketch_of,
+    sketch_values,
+    word_hash,
+    words_of,
+)
 from torch_dedup import normalized_text
 from torch_dedup.errors import DigestError, SourceError
 from torch_dedup.hashing import characters
 from torch_dedup.hashing.key_values import encode_records, encode_rows
-from torch_dedup.hashing.sketches import band_keys, similarity, sketch_keys, sketch_values
+from torch_dedup.hashing.sketches import band_keys, sketch_keys
 from torch_dedup.hashing.words import split_words
 from torch_dedup.sources.chunks import ArrowChunk, RecordChunk
 from torch_dedup.sources.keys import fingerprints

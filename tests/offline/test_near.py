@@ -4,9 +4,9 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from tests.near.model import similarity, sketch_values
 from tests.offline.helpers import contents, edited_texts, shrink, write
 from torch_dedup import Containing, DedupIterableDataset, FileSource
-from torch_dedup.hashing.sketches import similarity, sketch_values
 from torch_dedup.offline import copy, near_stage, plot, scan
 from torch_dedup.offline.differences import differences
 

@@ -6,11 +6,11 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from tests.near.model import sketch_values
 from tests.wal.helpers import KEY, resume, save, state
 from torch_dedup import DedupDataLoader, DedupIterableDataset, Mix
 from torch_dedup.errors import DigestError, SetupError
 from torch_dedup.hashing import describe_key, digest_records, normalized_text
-from torch_dedup.hashing.sketches import sketch_values
 from torch_dedup.log import log as log_module
 from torch_dedup.log import reader
 from torch_dedup.wal import Log, find, find_text, show

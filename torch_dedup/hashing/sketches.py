@@ -7,7 +7,6 @@ defines the format.
 
 import functools
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,15 +14,13 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from torch_dedup.hashing.frames import Frames, Ints
-from torch_dedup.hashing.key_values import encode_records
 from torch_dedup.hashing.vectors import LANES, least_products
 from torch_dedup.hashing.words import SHINGLE_WORDS, Hashes, hash_shingles, split_words
 from torch_dedup.kernels import kernel
 
 Sketches = NDArray[np.uint8]
 
-# Logs store sketches, so any change to words, shingles or bins needs a new version.
-SKETCH_VERSION = 1
+# Logs store sketches, so any change to words, shingles or bins needs a new version of the log.
 SKETCH_BYTES = 64
 BINS = 128
 CHANCE = 1 / 16  # That two bins agree although different shingles decided them.
@@ -33,11 +30,6 @@ _U32: Any = np.uint32
 _FACTORS = np.array([xxh3_64_intdigest(bytes([each])) & 0xFFFF_FFFF | 1 for each in range(BINS)], np.uint32)
 _EMPTY = _U32(0xFFFF_FFFF)
 _SCRAMBLER = _U32(0x9E3779B1)
-
-
-def sketch_values(values: Sequence[Any]) -> Sketches:
-    """A row for each Python value: a text, a chat, a list of token IDs and so on."""
-    return sketch_keys(encode_records(values))
 
 
 def sketch_keys(keys: Frames) -> Sketches:
@@ -50,14 +42,8 @@ def sketch_keys(keys: Frames) -> Sketches:
     return sketches
 
 
-def similarity(first: Sketches, second: Sketches) -> NDArray[np.float64]:
-    """The estimated Jaccard index of each pair of rows. The two broadcast against each other."""
-    different = first ^ second
-    equal = np.count_nonzero(different & 15 == 0, axis=-1) + np.count_nonzero(different < 16, axis=-1)
-    return np.where(first.any(axis=-1) & second.any(axis=-1), similarity_of(equal), 0.0)
-
-
 def similarity_of(equal_bins: Any) -> NDArray[np.float64]:
+    """The estimated Jaccard index of two sketches that agree in so many bins."""
     estimates: NDArray[np.float64] = np.maximum((equal_bins / BINS - CHANCE) / (1 - CHANCE), 0.0)
     return estimates
 
