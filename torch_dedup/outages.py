@@ -7,7 +7,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS = 120.0
+RETRY_SECONDS = 120.0
 _LONGEST_PAUSE_SECONDS = 4.0
 _BUSY = (408, 429, 500, 502, 503, 504)
 # By name, since each store's client has classes of its own, and may not be installed.
@@ -20,7 +20,7 @@ _logger = logging.getLogger("torch_dedup")
 
 def through_outage(location: str, request: Callable[[], T]) -> T:
     """Repeats a request for as long as the store may yet come back. A refusal is raised at once."""
-    deadline, attempt = time.monotonic() + PATIENCE_SECONDS, 0
+    deadline, attempt = time.monotonic() + RETRY_SECONDS, 0
     while True:
         try:
             return request()
@@ -28,9 +28,9 @@ def through_outage(location: str, request: Callable[[], T]) -> T:
             if not _is_outage(error):
                 raise
             if time.monotonic() >= deadline:
-                raise ConnectionError(f"the store has not answered for {PATIENCE_SECONDS:g} s ({error})") from error
+                raise ConnectionError(f"the store has not answered for {RETRY_SECONDS:g} s ({error})") from error
             if not attempt:
-                _logger.warning("%s does not answer (%s). Trying for %g s.", location, error, PATIENCE_SECONDS)
+                _logger.warning("%s does not answer (%s). Trying for %g s.", location, error, RETRY_SECONDS)
         attempt += 1
         time.sleep(min(attempt / 4, _LONGEST_PAUSE_SECONDS))
 

@@ -206,7 +206,7 @@ def test_an_outage_is_waited_out_while_listing_and_reading(tmp_path, store, name
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl"])
 def test_a_long_outage_blames_the_store(tmp_path, store, monkeypatch, name):
-    monkeypatch.setattr(outages, "PATIENCE_SECONDS", 3)
+    monkeypatch.setattr(outages, "RETRY_SECONDS", 3)
     store.files.pipe(f"{store.url}/{name}", write(tmp_path / name, ROWS).read_bytes())
     rows = iter(FileSource(store.url, storage_options=store.options))
     next(rows)

@@ -75,7 +75,7 @@ class Comparison:
         kinds = sorted({self._proof, *compress(ALGORITHMS, carried)})
         worth = unproven if self._inventory.trust_crc64 else f"({unproven} OR size > {_LARGE_BYTES})"
         no_prefix = f"prefix IS NULL AND size > {PREFIX_BYTES} AND {worth}"
-        self._gather(partial(self._sift, kinds), no_prefix, remote=False)
+        self._gather(partial(self._prefixes, kinds), no_prefix, remote=False)
         self._gather(_each(self._prefix), no_prefix, remote=True)
         self._gather(partial(self._whole, kinds), unproven, remote=False)
         self._gather(_each(lambda entry: self._stores.compute(entry, [self._proof])), unproven, remote=True)
@@ -83,12 +83,12 @@ class Comparison:
     def _prefix(self, entry: Entry) -> None:
         entry.signatures["prefix"] = prefix_of(b"".join(self._stores.read(entry, PREFIX_BYTES)))
 
-    def _sift(self, kinds: list[str], entries: list[Entry]) -> list[FileError | None]:
-        """Prefixes. Where a size has few files, those whose prefixes are equal are read on while they are open."""
+    def _prefixes(self, kinds: list[str], entries: list[Entry]) -> list[FileError | None]:
+        """Where a size has few files, those whose prefixes are equal are read on while they are open."""
         errors: list[FileError | None] = []
         for _, run in groupby(entries, attrgetter("size")):
             if len(few := list(run)) <= MOST_FILES:
-                errors += read_in_step(self._stores.local, few, kinds, sift=True)
+                errors += read_in_step(self._stores.local, few, kinds, with_prefixes=True)
             else:
                 errors += _each(self._prefix)(few)
         return errors
@@ -123,6 +123,7 @@ class Comparison:
         self._db.execute("DROP TABLE facts")
 
     def _gather(self, step: Step, condition: str, *, remote: bool, probing: bool = False) -> None:
+        """Runs a step on the suspects that meet an SQL condition. `probing` notes that their store has been asked."""
         # Other scans' files go first: if they are gone, ours need no reading.
         for whose in ("NOT mine", "mine"):
             wanted = f"{whose} AND ({_REMOTE}) = {remote} AND {condition}"
@@ -133,10 +134,10 @@ class Comparison:
             """)
             [(count,)] = self._db.execute("SELECT count(*) FROM queue")
             if count:
-                self._work_off(step, self._tasks(count, wanted, remote), remote, probing)
+                self._run_tasks(step, self._tasks(count, wanted, remote), remote, probing)
                 self._narrow()
 
-    def _work_off(self, step: Step, tasks: Iterator[list[Any]], remote: bool, probing: bool) -> None:
+    def _run_tasks(self, step: Step, tasks: Iterator[list[Any]], remote: bool, probing: bool) -> None:
         unreachable: list[FileError | None] = []
 
         def perform(task: list[Any]) -> tuple[list[Any], list[Entry], Sequence[FileError | None]]:
@@ -194,6 +195,7 @@ class Comparison:
                 yield task
 
     def _adopt(self, rows: list[Any]) -> None:
+        """Takes over the signatures that other workers have saved for these files."""
         ids = {row[2:5]: row[0] for row in rows}
         merged = ", ".join(f"{kind} = coalesce({kind}, ?)" for kind in KINDS)
         known = self._inventory.catalog.get([row[2] for row in rows])

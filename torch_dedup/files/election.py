@@ -26,7 +26,7 @@ from torch_dedup.files.manifest import FOLDER
 from torch_dedup.files.signatures import proof
 from torch_dedup.files.stores import Stores
 from torch_dedup.files.stores.base import Taken
-from torch_dedup.files.stores.local import shielded
+from torch_dedup.files.stores.local import limited_by_folders
 
 _SPARE_NAMES = 4
 _FREE = "free"
@@ -59,7 +59,7 @@ class Election:
         copy that exists already, and only needs a seat.
         """
         origin = _name(f"{entry.location}\0{entry.version}")
-        way: dict[str, str] = {}
+        way: dict[str, str] = {}  # The signatures that led to this seat.
         key, pause = f"{self._identity}/size/{entry.size}", 0.002
         while True:
             text = self._catalog.read(key)
@@ -164,7 +164,7 @@ class Election:
 
     def _make(self, entry: Entry, wanted: str, origin: str) -> tuple[Copy, bool]:
         attributes = self._stores.at(entry.location).attributes(entry.version)
-        attributes = shielded(attributes, entry.location, wanted.count("/") + 1)
+        attributes = limited_by_folders(attributes, entry.location, wanted.count("/") + 1)
         for path in self._paths(wanted, origin):
             if not self._stores.at(self._root).can_hold(self._root, path):
                 continue

@@ -52,7 +52,7 @@ class Inventory:
     """Tables:
 
     - `batches`, and after `unpack` `listed`: the files of the sources.
-    - `asides`: their folders and links, and the catalog's own files if it lies among them.
+    - `others`: their folders and links, and the catalog's own files if it lies among them.
     - `work`: those files (`mine`), and the catalog's other files of the same sizes, with their signatures.
     - `hashed`: after `totals`, those of mine that have a hash, with equal ones next to each other.
     """
@@ -70,7 +70,7 @@ class Inventory:
         self.db.executescript(f"""
             CREATE TABLE batches (packed);
             CREATE TABLE listed (location, size, version);
-            CREATE TABLE asides (location, kind, detail);
+            CREATE TABLE others (location, kind, detail);
             CREATE TABLE failed (location PRIMARY KEY) WITHOUT ROWID;
             CREATE TABLE work ({ENTRY}, created_at, probed, mine, unsaved, file_hash AS ({self._hash}));
         """)
@@ -82,16 +82,16 @@ class Inventory:
         )
 
     def list_sources(self) -> None:
-        def aside(location: str, kind: str, detail: str | int | None) -> None:
+        def on_other(location: str, kind: str, detail: str | int | None) -> None:
             if kind == "skipped":
                 self.skipped.add(location, detail)
             else:
                 value = encode(detail) if isinstance(detail, str) else detail
-                self.db.execute("INSERT INTO asides VALUES (?, ?, ?)", (encode(location), kind, value))
+                self.db.execute("INSERT INTO others VALUES (?, ?, ?)", (encode(location), kind, value))
 
         self.db.execute("BEGIN")
         for root in self.roots:
-            values = chain.from_iterable(self.stores.at(root).walk(root, aside))
+            values = chain.from_iterable(self.stores.at(root).walk(root, on_other))
             while batch := list(islice(values, 900)):
                 packed = _packed(batch)
                 self._listing.update(packed)
@@ -100,7 +100,7 @@ class Inventory:
         for own in map(encode, self.catalog.own_files):
             if any(start <= own < end for start, end in self._spans):
                 self.db.execute("INSERT INTO failed VALUES (?)", [own])
-                aside(decode(own), "catalog", None)
+                on_other(decode(own), "catalog", None)
 
     def unpack(self) -> None:
         """Turns the batches into rows, which a scan that finds nothing changed has no need of."""

@@ -15,18 +15,18 @@ MOST_FILES = 8  # Open at once in one thread.
 
 
 def read_in_step(
-    store: LocalStore, entries: Sequence[Entry], kinds: Sequence[str], *, sift: bool = False
+    store: LocalStore, entries: Sequence[Entry], kinds: Sequence[str], *, with_prefixes: bool = False
 ) -> list[FileError | None]:
     """Learns the signatures of files of one size, and gives each one's error.
 
-    With `sift`, it learns their prefixes too, and no more of a file that shares its prefix with none of the others.
+    `with_prefixes` learns their prefixes too, and then leaves a file whose prefix none of the others has.
     """
     errors: list[FileError | None] = [None] * len(entries)
     readers = [store.read(entry) for entry in entries]
     # Files that have been equal so far, and the state of their hash.
-    parties = [(list(range(len(entries))), Hasher(kinds))]
-    while parties:
-        members, hasher = parties.pop()
+    groups = [(list(range(len(entries))), Hasher(kinds))]
+    while groups:
+        members, hasher = groups.pop()
         branches: list[tuple[bytes, list[int]]] = []
         for member in members:
             try:
@@ -37,26 +37,26 @@ def read_in_step(
             except FileError as error:
                 errors[member] = error
                 continue
-            for seen, sharers in branches:
+            for seen, equal in branches:
                 if chunk == seen:
-                    sharers.append(member)
+                    equal.append(member)
                     break
             else:
                 branches.append((chunk, [member]))
-        for chunk, sharers in branches:
-            if sift and len(chunk) == PREFIX_BYTES:
+        for chunk, equal in branches:
+            if with_prefixes and len(chunk) == PREFIX_BYTES:
                 prefix = prefix_of(chunk)
-                for member in sharers:
+                for member in equal:
                     entries[member].signatures["prefix"] = prefix
-                if len(sharers) == 1:
+                if len(equal) == 1:
                     try:
                         with suppress(StopIteration):
-                            readers[sharers[0]].send(True)
+                            readers[equal[0]].send(True)
                     except FileError as error:
-                        errors[sharers[0]] = error
+                        errors[equal[0]] = error
                     continue
-            branch = hasher if sharers is branches[-1][1] else hasher.copy()
+            branch = hasher if equal is branches[-1][1] else hasher.copy()
             branch.update(chunk)
-            parties.append((sharers, branch))
-        sift = False
+            groups.append((equal, branch))
+        with_prefixes = False
     return errors

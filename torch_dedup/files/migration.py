@@ -15,7 +15,7 @@ from torch_dedup.files.inventory import ENTRY, Inventory, entry_of
 from torch_dedup.files.locations import Location, check_writable, inside, is_remote, normalized
 from torch_dedup.files.manifest import FOLDER, Line, Manifest, copy_of, reference
 from torch_dedup.files.report import Problems, database_errors, rows
-from torch_dedup.files.scanning import peers_for, survey
+from torch_dedup.files.scanning import compare_listed, peers_for
 from torch_dedup.files.signatures import KINDS, algorithm_named
 from torch_dedup.files.stores import Stores
 from torch_dedup.files.stores.base import Taken
@@ -56,7 +56,7 @@ def migrate(
         manifest = Manifest(inventory.db, stores, destination, algorithm)
         manifest.refresh()
         inventory.list_sources()
-        survey(inventory, peers_for([source], catalog))
+        compare_listed(inventory, peers_for([source], catalog))
         inventory.db.execute("DETACH catalog")
         job = _Job(inventory, manifest, algorithm, dry_run)
         job.run()
@@ -117,7 +117,7 @@ class _Job:
         """What a folder kept from other users must not be open to them in its copy, or in the manifest."""
         store, mode = self._stores.at(self._root), None
         for location, mode in self._db.execute(
-            f"SELECT location, detail FROM asides WHERE kind = 'folder' AND ~detail & {0o055} ORDER BY location"
+            f"SELECT location, detail FROM others WHERE kind = 'folder' AND ~detail & {0o055} ORDER BY location"
         ):
             path = self._path(decode(location))
             if not path or (store.can_hold(self._root, path) and not path.lower().startswith(FOLDER)):
@@ -208,7 +208,7 @@ class _Job:
             copy = Copy(*json.loads(text))
             if not known or copy_of(json.loads(known))[:3] != copy[:3]:
                 yield reference(decode(location), version, copy, store.attributes(version), trusted)
-        for location, kind, detail in self._db.execute("SELECT * FROM asides"):
+        for location, kind, detail in self._db.execute("SELECT * FROM others"):
             if kind == "link":
                 yield {"location": decode(location), "link": decode(detail)}
             else:

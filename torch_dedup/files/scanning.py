@@ -59,7 +59,7 @@ def scan(
         inventory.list_sources()
         totals = inventory.recall()
         if totals is None:
-            survey(inventory, peers_for(roots, catalog))
+            compare_listed(inventory, peers_for(roots, catalog))
             totals = inventory.totals()
             inventory.remember(totals)
         inventory.db.execute("DETACH catalog")
@@ -72,7 +72,7 @@ def peers_for(roots: list[str], catalog: Location | None) -> Peers:
     return "all" if catalog is not None or any(map(is_remote, roots)) else "local"
 
 
-def survey(inventory: Inventory, peers: Peers) -> None:
+def compare_listed(inventory: Inventory, peers: Peers) -> None:
     """Compares the listed files, so that equal ones, and only those, share a size and a `file_hash`."""
     from torch_dedup.files.comparison import Comparison  # Imports are much of a scan that finds nothing changed.
 
@@ -89,5 +89,5 @@ def survey(inventory: Inventory, peers: Peers) -> None:
 
 
 def skip_links(inventory: Inventory) -> None:
-    for location, target in inventory.db.execute("SELECT location, detail FROM asides WHERE kind = 'link'"):
+    for location, target in inventory.db.execute("SELECT location, detail FROM others WHERE kind = 'link'"):
         inventory.skipped.add(decode(location), f"is a symbolic link to {decode(target)}, and was not followed")

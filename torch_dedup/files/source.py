@@ -18,7 +18,7 @@ from torch_dedup.files.entry import Changed, Entry, FileError, decode
 from torch_dedup.files.inventory import Inventory
 from torch_dedup.files.locations import Location, inside, is_remote, outermost
 from torch_dedup.files.report import Problem, database_errors
-from torch_dedup.files.scanning import skip_links, survey
+from torch_dedup.files.scanning import compare_listed, skip_links
 from torch_dedup.files.signatures import signatures_of
 from torch_dedup.files.stores import Stores
 from torch_dedup.sources.base import Shard, Source
@@ -47,7 +47,7 @@ class DistinctFiles(Source):
         with database_errors(), closing(open_catalog(catalog)) as opened:
             inventory = Inventory(self._roots, Stores(read_links=True), opened, trust_crc64=trust_crc64)
             inventory.list_sources()
-            survey(inventory, "none")
+            compare_listed(inventory, "none")
             skip_links(inventory)
             if inventory.skipped and not skip_unreadable:
                 first = "; ".join(f"{location} {reason}" for location, reason in islice(inventory.skipped, 3))

@@ -79,13 +79,13 @@ def _compare_source(source: str, manifest: Manifest, stores: Stores, problems: P
         row = problems.db.execute("SELECT line FROM manifest WHERE location = ?", [location]).fetchone()
         return json.loads(row[0]) if row else {}
 
-    def aside(location: str, kind: str, detail: str | int | None) -> None:
+    def on_other(location: str, kind: str, detail: str | int | None) -> None:
         if kind == "skipped":
             problems.add(location, detail)
         elif kind == "link" and recorded(encode(location)).get("link") != detail:
             problems.add(location, "is not in the manifest; migrate again")
 
-    for location, size, version in stores.at(source).walk(source, aside):
+    for location, size, version in stores.at(source).walk(source, on_other):
         line = recorded(location)
         if "catalog" not in line and (line.get("size"), line.get("version")) != (size, version):
             fault = "has changed since it was migrated" if line else "is not in the manifest"

@@ -120,7 +120,7 @@ class Log:
             # A small copy is checked before it is chosen; a large one as it is read.
             search = [*search] if directory is None else [directory, *search]
             _, extents = locate(header, search, check_all=small, failure=failure)
-        log._take_in(extents, header.position)
+        log._copy_history(extents, header.position)
         if failure is not None:
             source = "the checkpoint's own copy" if embedded else "another copy"
             warnings.warn(f"Resuming from {source} of the log, because: {failure}", stacklevel=2)
@@ -166,7 +166,7 @@ class Log:
         self._position = self._own_start = end
         self._start_run(folder, segment, extents)
 
-    def _take_in(self, extents: list[Extent], end: Position) -> None:
+    def _copy_history(self, extents: list[Extent], end: Position) -> None:
         self._position, self._copy = Position(), []
         if self._writer is not None:
             self._start_run(self._writer.folder, None, [])
@@ -197,7 +197,7 @@ class Log:
             self._buffer.append((step, data))
             self._buffer_bytes += len(data) + _STEP_BYTES
         if self._buffer_bytes >= _BUFFER_BYTES:
-            self._cut()
+            self._make_frames()
             self._drain()
 
     def _buffer_extras(
@@ -210,7 +210,7 @@ class Log:
         ):
             raise LogError(f"A log takes sketches as a NumPy array of uint8, {SKETCH_BYTES} for each digest.")
         if count and self._buffer and bool(self._sketches) != (sketches is not None):
-            self._cut_short()
+            self._make_frames_early()
         if count and sketches is not None:
             self._sketches.append(sketches.tobytes())
             self._buffer_bytes += sketches.size
@@ -224,14 +224,14 @@ class Log:
             raise LogError(f"Passes are numbered from 0, and this one is {pass_index}.")
         if self._writer is not None and self._buffer_pass is None:
             end_launch(self._writer.run)
-        self._cut_short()
+        self._make_frames_early()
         self._buffer_pass = int(pass_index)
 
     def _check_open(self) -> None:
         if self._closed:
             raise LogError("This log is closed or read-only. Continue it with `Log.resume` or `Log.reopen`.")
 
-    def _cut(self) -> None:
+    def _make_frames(self) -> None:
         """Turns the buffered steps into frames."""
         sketches = b"".join(self._sketches)
         for buffer, flags in ((self._buffer, SKETCHES if sketches else 0), (self._continued, CONTINUED)):
@@ -243,10 +243,10 @@ class Log:
                 self._encode(self._buffer_pass, OPTIMIZER_STEPS | flags, np.array(steps, np.int64), sizes, rows)
         self._buffer, self._sketches, self._continued, self._buffer_bytes = [], [], [], 0
 
-    def _cut_short(self) -> None:
-        """Passes may be tiny, and their frames must still count towards the next write."""
+    def _make_frames_early(self) -> None:
+        """Keeps counting their bytes, or a run of tiny passes would never fill the buffer and be written."""
         buffered = self._buffer_bytes
-        self._cut()
+        self._make_frames()
         self._buffer_bytes = buffered
 
     def _encode(
@@ -277,13 +277,13 @@ class Log:
     def flush(self) -> None:
         """Hands every appended step of a local log to the OS, so that it outlives a kill, but does not sync."""
         if isinstance(self._writer, FileWriter) and not self._closed:
-            self._cut()
+            self._make_frames()
             self._writer.flush()
 
     def sync(self) -> None:
         """Makes every appended step durable."""
         self._check_open()
-        self._cut()
+        self._make_frames()
         if self._writer is not None:
             self._writer.sync()
 
@@ -306,7 +306,7 @@ class Log:
         return self._stored if self._writer is None else self._writer.extents()
 
     def _frames(self, first_pass: int, bodies_from_pass: float) -> Iterator[tuple[Frame, bytes]]:
-        self._cut()
+        self._make_frames()
         end = self._position
         if first_pass > end.last_pass:
             return iter(())
@@ -322,12 +322,12 @@ class Log:
 
         Over the logs from `open_history`, this gives everything once, where `read()` repeats what they share.
         """
-        self._cut()
+        self._make_frames()
         return blocks(read_frames(self._extents(), *self._own_start[:2]))
 
     def count(self, first_pass: int = 0) -> int:
         """How many digests `read(first_pass)` gives."""
-        self._cut()
+        self._make_frames()
         if first_pass <= 0:
             return self._position.digests
         if first_pass == self._position.last_pass:
@@ -370,7 +370,7 @@ class Log:
             self.sync()
         if self._writer is not None:
             self._writer.close()
-        self._cut()
+        self._make_frames()
         self._closed, self._buffer_pass = True, None
 
     def __enter__(self) -> "Log":

@@ -162,7 +162,7 @@ class Folder:
         return float(self._ask("modified", path).timestamp()) if self.remote else os.stat(path).st_mtime
 
     def in_use(self, name: str) -> bool | None:
-        """Whether a `Claim` holds this file; None where there are no locks to ask."""
+        """Whether a `LockedFile` holds this file; None where there are no locks to ask."""
         if self.remote:
             return None
         try:
@@ -195,27 +195,27 @@ def _as_os_error() -> Iterator[None]:
         raise OSError(f"{type(error).__name__}: {error}") from error
 
 
-class Claim:
+class LockedFile:
     """An open file with a shared lock, which ends with this process even if its forked children live on."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
         self.close = weakref.finalize(self, os.close, descriptor)
         self.close.atexit = False  # Another exit handler may still want to sync.
-        _claims.add(self)
+        _locked_files.add(self)
         with suppress(OSError):  # Without locks, pruning goes by age.
             fcntl.flock(descriptor, fcntl.LOCK_SH)
 
 
-_claims: weakref.WeakSet[Claim] = weakref.WeakSet()
+_locked_files: weakref.WeakSet[LockedFile] = weakref.WeakSet()
 
 
-def _drop_claims() -> None:
-    for claim in list(_claims):
-        claim.close()
+def _close_locked_files() -> None:
+    for file in list(_locked_files):
+        file.close()
 
 
-os.register_at_fork(after_in_child=_drop_claims)
+os.register_at_fork(after_in_child=_close_locked_files)
 
 
 def sync_entries(folder: str) -> None:

@@ -20,7 +20,7 @@ from torch_dedup.log.format import (
 )
 from torch_dedup.log.reader import Extent, memory_extent, read_frames
 from torch_dedup.log.segments import Segment, mark_name, new_run, segment_name
-from torch_dedup.log.storage import Claim, Folder, host_id, sync_entries
+from torch_dedup.log.storage import Folder, LockedFile, host_id, sync_entries
 
 _WRITE_BYTES = 1 << 18
 _SEAL_BYTES = 16 << 20
@@ -117,15 +117,15 @@ class FileWriter(Writer):
         self._path = f"{folder.path}/{self._own.header.name}"
         self._shift = len(header) - start.offset
         self._header = header
-        self._file: Claim | None = None
-        self._parent: Claim | None = None
-        self._mark: Claim | None = None
+        self._file: LockedFile | None = None
+        self._parent: LockedFile | None = None
+        self._mark: LockedFile | None = None
         self._unsynced: list[bytes] | None = []  # None once there is too much to hold.
         self._lost: str | None = None
 
     def claim(self) -> None:
         if self.segment is not None:
-            self._parent = Claim(os.open(f"{self.folder.path}/{self.segment}", os.O_RDONLY))
+            self._parent = LockedFile(os.open(f"{self.folder.path}/{self.segment}", os.O_RDONLY))
             # What a killed run wrote, or what was just copied here, may be in the page cache only.
             with suppress(OSError):
                 os.fsync(self._parent.descriptor)
@@ -150,7 +150,7 @@ class FileWriter(Writer):
             raise LogError(f"{self._lost} Resume from the last checkpoint.")
         if self._file is None:
             os.makedirs(self.folder.path, exist_ok=True)
-            self._file = Claim(os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666))
+            self._file = LockedFile(os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666))
         data = b"".join(self._waiting)
         # A retry puts the same bytes in the same place, over whatever part of them got there.
         if self._stored == self._own.header.start.offset:
@@ -184,13 +184,13 @@ class FileWriter(Writer):
         self.segment, self._synced, self._unsynced = self._own.header.name, self._end, []
         with suppress(OSError):  # The mark only helps to tell damage from a torn tail.
             if self._mark is None:
-                self._mark = Claim(os.open(mark_name(self._path), os.O_RDWR | os.O_CREAT, 0o666))
+                self._mark = LockedFile(os.open(mark_name(self._path), os.O_RDWR | os.O_CREAT, 0o666))
             _write_all(self._mark.descriptor, pack(MARK_MAGIC, Mark(self._stored)), 0)
 
     def close(self) -> None:
-        for claim in (self._file, self._parent, self._mark):
-            if claim is not None:
-                claim.close()
+        for file in (self._file, self._parent, self._mark):
+            if file is not None:
+                file.close()
 
 
 def _write_all(descriptor: int, data: bytes, offset: int) -> None:

@@ -86,7 +86,7 @@ class _UndecodingReader(FileReader):
         return super().__call__(undecoded(value))
 
 
-class _Deferred(Chunk):
+class _ViewedChunk(Chunk):
     """Columns are hashed as stored. A key function gets what the user would, since it is written for that."""
 
     view: View
@@ -95,7 +95,7 @@ class _Deferred(Chunk):
         return self.keyed(key).digests(key)
 
 
-class StoredChunk(_Deferred):
+class StoredChunk(_ViewedChunk):
     def __init__(self, batch: pa.RecordBatch, view: View) -> None:
         self.batch, self.view = batch, view
 
@@ -127,7 +127,7 @@ class StoredChunk(_Deferred):
         return self.view.shown(self.batch)
 
 
-class ExampleChunk(_Deferred):
+class ExampleChunk(_ViewedChunk):
     def __init__(self, examples: Sequence[dict[str, Any]], view: View) -> None:
         self._examples, self.view = RecordChunk(examples), view
 

@@ -12,7 +12,7 @@ CHUNK_BYTES = 1 << 20
 
 # Told of whatever a walk meets besides files: (location, "folder", mode), (location, "link", target) or
 # (location, "skipped", reason).
-Aside = Callable[[str, str, str | int | None], None]
+OnOther = Callable[[str, str, str | int | None], None]
 
 
 class Missing(SourceError):
@@ -46,7 +46,7 @@ class Store(ABC):
             raise DedupError("The job was stopped.")
 
     @abstractmethod
-    def walk(self, root: str, aside: Aside) -> Iterator[tuple[bytes, int, str]]:
+    def walk(self, root: str, on_other: OnOther) -> Iterator[tuple[bytes, int, str]]:
         """The encoded location, size and version of each file at or under `root`."""
 
     @abstractmethod

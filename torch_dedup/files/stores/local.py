@@ -15,7 +15,7 @@ from torch_dedup.errors import SourceError
 from torch_dedup.files.entry import Changed, Entry, FileError, encode
 from torch_dedup.files.locations import inside, is_plain
 from torch_dedup.files.signatures import PREFIX_BYTES
-from torch_dedup.files.stores.base import Aside, Attributes, Missing, Store, Taken
+from torch_dedup.files.stores.base import Attributes, Missing, OnOther, Store, Taken
 
 READ_BYTES = 120 << 10  # Small enough to stay in the CPU's cache, and for malloc to reuse.
 STAGING = ".torch-dedup-partial"
@@ -37,7 +37,7 @@ class LocalStore(Store):
         super().__init__(stop)
         self._read_links = read_links
 
-    def walk(self, root: str, aside: Aside) -> Iterator[tuple[bytes, int, str]]:
+    def walk(self, root: str, on_other: OnOther) -> Iterator[tuple[bytes, int, str]]:
         if not os.path.exists(root):
             raise Missing(f"There is no file or folder at {root}. Check the path.")
         if not os.path.isdir(root):
@@ -50,17 +50,17 @@ class LocalStore(Store):
         while folders:
             folder = folders.pop()
             try:
-                yield from self._list(folder, folders, aside)
+                yield from self._list(folder, folders, on_other)
             except OSError as error:
                 if folder == root:
                     raise SourceError(f"{root} cannot be listed: {error.strerror}.") from error
-                aside(folder, "skipped", str(_unreadable(error)))
+                on_other(folder, "skipped", str(_unreadable(error)))
 
-    def _list(self, folder: str, folders: list[str], aside: Aside) -> Iterator[tuple[bytes, int, str]]:
+    def _list(self, folder: str, folders: list[str], on_other: OnOther) -> Iterator[tuple[bytes, int, str]]:
         start, follow = inside(folder), self._read_links
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:
-            aside(folder, "folder", stat.S_IMODE(os.fstat(descriptor).st_mode))
+            on_other(folder, "folder", stat.S_IMODE(os.fstat(descriptor).st_mode))
             with os.scandir(descriptor) as children:
                 for child in children:
                     location = start + child.name
@@ -69,13 +69,13 @@ class LocalStore(Store):
                             status = child.stat(follow_symlinks=follow)
                             yield encode(location), status.st_size, _version(status)
                         elif child.is_symlink():
-                            aside(location, "link", os.readlink(location))
+                            on_other(location, "link", os.readlink(location))
                         elif child.is_dir():
                             folders.append(location)
                         else:
-                            aside(location, "skipped", "is a pipe, socket or device")
+                            on_other(location, "skipped", "is a pipe, socket or device")
                     except OSError as error:
-                        aside(location, "skipped", str(_unreadable(error)))
+                        on_other(location, "skipped", str(_unreadable(error)))
         finally:
             os.close(descriptor)
 
@@ -90,7 +90,7 @@ class LocalStore(Store):
 
     def read(self, entry: Entry, limit: int | None = None) -> Generator[bytes, bool | None, None]:
         """The prefix is a chunk of its own. Sending True ends the reading early, with the usual check."""
-        _outwait_clock_tick(int(entry.version.partition(":")[0]))
+        _wait_for_clock_tick(int(entry.version.partition(":")[0]))
         done, end = 0, min(entry.size, limit or entry.size)
         try:
             # O_NONBLOCK: a pipe that has taken the file's place must not hang the job.
@@ -184,18 +184,18 @@ class LocalStore(Store):
             os.rmdir(staging)
 
 
-def shielded(attributes: Attributes, location: str, levels: int) -> Attributes:
-    """Without the rights of those whom so many folders above the file keep out. Its copy may lack such folders."""
+def limited_by_folders(attributes: Attributes, location: str, levels: int) -> Attributes:
+    """Takes away the rights of users who cannot enter the `levels` folders above the file."""
     if (mode := attributes.mode) is None:
         return attributes
-    for _ in range(levels):
+    for _ in range(levels):  # The copy may not lie in such folders.
         location = os.path.dirname(location)
         with suppress(OSError):  # Reading the file will tell.
             mode &= 0o700 | (os.stat(location).st_mode & 0o011) * 7
     return attributes._replace(mode=mode)
 
 
-def _outwait_clock_tick(changed_ns: int) -> None:
+def _wait_for_clock_tick(changed_ns: int) -> None:
     """A write in the same tick of the file system's clock as the last one would leave the version as it is."""
     tick_ns = 20_000_000 if changed_ns % 1_000_000_000 else 2_000_000_000
     age_ns = time.time_ns() - changed_ns

@@ -12,7 +12,7 @@ from torch_dedup.files import aws
 from torch_dedup.files.entry import Changed, Entry, FileError, encode
 from torch_dedup.files.locations import inside
 from torch_dedup.files.signatures import ALGORITHMS, Hasher, signatures_of
-from torch_dedup.files.stores.base import CHUNK_BYTES, Aside, Attributes, Collided, Missing, Store, Taken
+from torch_dedup.files.stores.base import CHUNK_BYTES, Attributes, Collided, Missing, OnOther, Store, Taken
 from torch_dedup.threads import map_ahead
 
 T = TypeVar("T")
@@ -124,7 +124,7 @@ class S3Store(Store):
         except Refused as error:
             raise aws.unreachable(f"s3://{bucket}/{parameters['Prefix']}", error) from error
 
-    def walk(self, root: str, aside: Aside) -> Iterator[tuple[bytes, int, str]]:
+    def walk(self, root: str, on_other: OnOther) -> Iterator[tuple[bytes, int, str]]:
         bucket, prefix = _address(inside(root)).values()
         page = self._page(bucket, Prefix=prefix)
         if prefix and not page.get("Contents") and not page.get("IsTruncated"):
@@ -136,7 +136,7 @@ class S3Store(Store):
             for item in page.get("Contents", ()):
                 location = f"s3://{bucket}/{item['Key']}"
                 if location.endswith("/") and not item["Size"]:
-                    aside(location, "folder", None)
+                    on_other(location, "folder", None)
                 else:
                     yield encode(location), item["Size"], _version(item)
             if not page.get("IsTruncated"):

@@ -81,7 +81,7 @@ def _read_tsv(blocks: Iterator[Block], dialect: Dialect) -> Iterator[Row]:
         if block.data.startswith(b'"') or re.search(rb'[\t\r\n] ?"', block.data):
             sample = [block, *islice(blocks, _BLOCKS_TO_JUDGE_QUOTES - 1)]
             quoting = not _quotes_are_text(sample, width)
-            yield from parse(chain(sample, blocks), dialect._replace(quoting=quoting, suspect=max(0, width - 1)))
+            yield from parse(chain(sample, blocks), dialect._replace(quoting=quoting, row_delimiters=max(0, width - 1)))
             return
         yield from parse([block], dialect)
 

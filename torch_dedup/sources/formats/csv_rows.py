@@ -32,7 +32,7 @@ class Dialect(NamedTuple):
     delimiter: str
     quoting: bool
     padded: bool = False  # Whether a space follows each delimiter.
-    suspect: int | None = None  # The number of delimiters from which a quoted cell of several lines is a fault.
+    row_delimiters: int | None = None  # A quoted cell of several lines that holds this many has swallowed rows.
 
 
 def parse(blocks: Iterable[Block], dialect: Dialect) -> Iterator[Row]:
@@ -86,6 +86,8 @@ def _reader(lines: Iterator[str], dialect: Dialect) -> Any:
 
 
 def _swallows_rows(cells: list[str], dialect: Dialect) -> bool:
-    if dialect.suspect is None:
+    if dialect.row_delimiters is None:
         return False
-    return any(("\n" in cell or "\r" in cell) and cell.count(dialect.delimiter) >= dialect.suspect for cell in cells)
+    return any(
+        ("\n" in cell or "\r" in cell) and cell.count(dialect.delimiter) >= dialect.row_delimiters for cell in cells
+    )

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from torch_dedup.errors import SourceError
 from torch_dedup.sources.formats.base import DataFile
 from torch_dedup.sources.formats.splits import check_one_split, without_leftovers
-from torch_dedup.sources.formats.storage import local_version, locate, patiently, remote_version, version_of_entry
+from torch_dedup.sources.formats.storage import local_version, locate, remote_version, version_of_entry, with_retries
 
 _FORMATS = {
     **dict.fromkeys(("arrow", "arrows", "feather", "ipc"), "arrow"),
@@ -53,7 +53,7 @@ def list_files(pattern: str, format: str | None, storage_options: Mapping[str, A
     pattern = pattern.removeprefix("file://")
     try:
         find = partial(_find_remote, storage_options=storage_options) if _URL.match(pattern) else _find_local
-        listed = patiently(pattern, lambda: sorted(find(pattern)))
+        listed = with_retries(pattern, lambda: sorted(find(pattern)))
         found = {each[0]: each for each in listed}  # `**` matches folders and their files.
         paths = list(found) if format == "documents" else without_leftovers(list(found), storage_options)
     except SourceError:
@@ -113,7 +113,7 @@ def list_again(files: list[DataFile], storage_options: Mapping[str, Any]) -> dic
             filesystem, folder = locate(url, storage_options)
             filesystem.invalidate_cache(folder)
             with suppress(OSError):  # Reading may be allowed where listing is not.
-                listing = patiently(url, partial(filesystem.ls, folder, detail=True))
+                listing = with_retries(url, partial(filesystem.ls, folder, detail=True))
                 entries = {entry["name"].rpartition("/")[2]: entry for entry in listing}
                 for file in members:
                     if entry := entries.get(file.path.rpartition("/")[2]):

@@ -22,8 +22,8 @@ from torch_dedup.sources.formats.file_chunk import FileChunk
 
 _SAMPLE_ROWS = 16
 _MAX_CHUNK_ROWS = 1 << 16
-_CAREFUL_ROWS = 64  # A step where the next rows may be of any size.
-_FEW_ROWS = 1 << 14  # Up to here, careful steps cost less than a look at the dictionaries.
+_CAREFUL_ROWS = 64  # How many rows are decoded at a time while the next ones may be of any size.
+_FEW_ROWS = 1 << 14  # For a row group up to this size, that costs less than reading its dictionaries first.
 _VALUE_BYTES = {"BOOLEAN": 1, "DOUBLE": 8, "INT64": 8, "INT96": 8}  # Others have 4, or an offset of 4.
 
 
@@ -116,6 +116,7 @@ def _decode(
         yield batch
         size = batch.get_total_buffer_size()
         done, decoded = done + len(batch), decoded + size
+        # Bytes that the footer promises, beyond what the remaining rows would hold if they were like those so far.
         unexplained = expected - decoded - 1.25 * (total - done) * decoded / max(1, done)
         rows = min(CHUNK_BYTES * len(batch) // max(1, size), len(batch) * 256, most_rows, _MAX_CHUNK_ROWS)
         opened.reader.set_batch_size(max(1, min(rows, _CAREFUL_ROWS) if unexplained > MAX_CHUNK_BYTES else rows))

@@ -61,7 +61,7 @@ def version_of_entry(entry: Mapping[str, Any]) -> Version:
 
 def remote_version(url: str, storage_options: Mapping[str, Any]) -> Version:
     filesystem, path = locate(url, storage_options)
-    return patiently(url, partial(_ask_version, filesystem, path))
+    return with_retries(url, partial(_ask_version, filesystem, path))
 
 
 def _ask_version(filesystem: Any, path: str) -> Version:
@@ -85,7 +85,7 @@ def _changed(path: str) -> SourceError:
     )
 
 
-def patiently(url: str, request: Callable[[], T]) -> T:
+def with_retries(url: str, request: Callable[[], T]) -> T:
     try:
         return through_outage(url, request)
     except ConnectionError as error:
@@ -116,7 +116,7 @@ class RemoteFile(io.RawIOBase):
         if 0 < self._listed.size <= self._position:  # A web server may give no size.
             return 0
         try:
-            data = patiently(self._url, partial(self._fetch, len(buffer)))
+            data = with_retries(self._url, partial(self._fetch, len(buffer)))
         except SourceError:
             raise
         except Exception as error:  # Each store has its own way to refuse a file that has changed or gone.
@@ -135,7 +135,7 @@ class RemoteFile(io.RawIOBase):
 
     def _has_changed(self) -> bool:
         try:
-            return patiently(self._url, partial(_ask_version, self._filesystem, self._path)) != self._listed
+            return with_retries(self._url, partial(_ask_version, self._filesystem, self._path)) != self._listed
         except FileNotFoundError:
             return True
 
