@@ -11,7 +11,7 @@ from werkzeug.wrappers import Response
 from tests.files.helpers import assert_migrated, expected_groups, found_groups, sample_tree, sha256
 from torch_dedup.errors import LogError, PeerError, SetupError
 from torch_dedup.files import duplicates, migrate, restore, scan, verify
-from torch_dedup.files.catalogs import open_catalog, sqlite
+from torch_dedup.files.catalogs import open_catalog
 
 SAMPLE = Path(__file__).parent / "version_1"
 
@@ -36,8 +36,6 @@ def test_a_swap_succeeds_only_from_the_current_value(catalog):
 
 @pytest.mark.parametrize("content", [b"same", b""])
 def test_a_group_is_listed_oldest_first_through_every_page(place, catalog, wire, monkeypatch, content):
-    monkeypatch.setattr(sqlite, "_PAGE_ROWS", 4)
-
     def short_pages(request, forward):
         if request.operation in ("Query", "Scan"):
             return forward(json.dumps(json.loads(request.body) | {"Limit": 4}).encode())

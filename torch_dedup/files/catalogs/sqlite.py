@@ -11,7 +11,6 @@ from torch_dedup.files.catalogs.base import FILES_SCHEMA, FORMAT, Catalog, Row, 
 
 BUSY_SECONDS = 600
 _APPLICATION = int.from_bytes(b"tddf")
-_PAGE_ROWS = 1000
 _SCHEMA = f"""
     BEGIN IMMEDIATE;
     CREATE TABLE IF NOT EXISTS files {FILES_SCHEMA};
@@ -79,18 +78,7 @@ class SqliteCatalog(Catalog):
             return self._db.execute(f"SELECT * FROM files WHERE location IN ({marks})", locations).fetchall()
 
     def group(self, file_hash: str) -> Iterator[Row]:
-        after: tuple[str, bytes] = ("", b"")
-        while True:
-            with self._lock:
-                page = self._db.execute(
-                    "SELECT * FROM files WHERE file_hash = ? AND (created_at, location) > (?, ?) "
-                    "ORDER BY created_at, location LIMIT ?",
-                    (file_hash, *after, _PAGE_ROWS),
-                ).fetchall()
-            if not page:
-                return
-            yield from page
-            after = page[-1][3], page[-1][0]
+        return self._db.execute("SELECT * FROM files WHERE file_hash = ? ORDER BY created_at, location", [file_hash])
 
     def read(self, key: str) -> str | None:
         with self._lock:
