@@ -19,7 +19,7 @@ from torch_dedup.files.catalogs.base import COLUMNS
 from torch_dedup.files.entry import Entry, FileError
 from torch_dedup.files.inventory import ENTRY, Inventory, entry_of
 from torch_dedup.files.lockstep import MOST_FILES, read_in_step
-from torch_dedup.files.signatures import ALGORITHMS, KINDS, PREFIX_BYTES, prefix_of, proof, signatures_of
+from torch_dedup.files.signatures import ALGORITHMS, KINDS, PREFIX_BYTES, proof, signatures_of
 from torch_dedup.threads import map_ahead
 
 # Learns about some files, and gives each one's error.
@@ -81,7 +81,7 @@ class Comparison:
         self._gather(_each(lambda entry: self._stores.compute(entry, [self._proof])), unproven, remote=True)
 
     def _prefix(self, entry: Entry) -> None:
-        entry.signatures["prefix"] = prefix_of(b"".join(self._stores.read(entry, PREFIX_BYTES)))
+        self._stores.compute(entry, ["prefix"])
 
     def _prefixes(self, kinds: list[str], entries: list[Entry]) -> list[FileError | None]:
         """Where a size has few files, those whose prefixes are equal are read on while they are open."""
