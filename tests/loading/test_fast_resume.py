@@ -79,6 +79,11 @@ def test_one_gzip_keeps_all_workers_busy_and_is_counted_once_through_resumes(tmp
     assert (again.stats.records, again.stats.bad_lines) == (len(RECORDS), len(lines[::100]))
 
 
+def remedy(error):
+    text = "".join([str(error), *getattr(error, "__notes__", [])])
+    return eval(re.search("Pass filter=(.*) to leave", text)[1], {"torch_dedup": torch_dedup})
+
+
 @pytest.mark.parametrize("option", ["key", "filter", "transform"])
 @pytest.mark.parametrize(("name", "shuffle", "workers"), [("b.parquet", False, 0), ("b.jsonl.gz", True, 2)])
 def test_an_exception_names_the_file_and_row_and_its_remedy_works(tmp_path, option, name, shuffle, workers):
@@ -94,14 +99,19 @@ def test_an_exception_names_the_file_and_row_and_its_remedy_works(tmp_path, opti
         for batch in loader:
             done.append(batch.tolist())
             loader.commit()
-    note = "".join([str(caught.value), *getattr(caught.value, "__notes__", [])])
-    assert f"{option}= failed on a record in {tmp_path / name}, row 57, whose digest is" in note
-    if option == "filter":
-        options["filter"] = lambda row: row["id"] != 157
-    else:
-        options["filter"] = eval(re.search("Pass filter=(.*) to leave", note)[1], {"torch_dedup": torch_dedup})
+    caught.match(re.escape(f"{option}= failed on a record in {tmp_path / name}, row 57, whose digest is"))
+    options["filter"] = (lambda row: row["id"] != 157) if option == "filter" else remedy(caught.value)
     rest = train(resumed(saved(loader), tmp_path, 10, options, num_workers=workers))
     assert flat(done + rest) == [n for n in range(200) if n != 157]
+
+
+def test_the_remedy_works_where_part_of_a_record_is_not_compared(tmp_path):
+    for number in range(5):
+        (tmp_path / f"{number}.txt").write_text(str(number))
+    source, options = FileSource(tmp_path, format="documents"), {"transform": lambda row: 6 // (int(row["text"]) - 3)}
+    with pytest.raises(ZeroDivisionError, match=r"3\.txt, row 0") as caught:
+        train(make(source, 1, options))
+    assert flat(train(make(source, 1, {**options, "filter": remedy(caught.value)}))) == [-6, -3, -2, 6]
 
 
 def test_a_changed_file_is_read_again_and_only_its_new_records_are_trained_on(tmp_path):

@@ -138,7 +138,7 @@ def test_rows_meet_other_rows_in_each_pass(tmp_path):
     assert len(first & second) == pytest.approx(1000, rel=0.15)
 
 
-@pytest.mark.parametrize(("files", "group", "least"), [(1, 4000, 8), (4, 1000, 8), (1, 100, 7.5), (200, 20, 7.5)])
+@pytest.mark.parametrize(("files", "group", "least"), [(1, 4000, 8), (4, 1000, 8), (1, 100, 9), (200, 20, 9)])
 def test_ten_buffers_of_sorted_data_are_well_mixed(tmp_path, monkeypatch, files, group, least):
     shrink(monkeypatch.setattr, chunk=16_000)
     monkeypatch.setattr(file_plan, "BUFFER_BYTES", 200_000)
@@ -154,7 +154,7 @@ def test_the_buffer_is_bounded_whatever_the_estimate_and_shared_in_a_mixture(tmp
     counts, hold = Counter(), file_shards.hold
     monkeypatch.setattr(file_shards, "hold", lambda chunk, file: counts.update(read=len(chunk)) or hold(chunk, file))
     for chunk in as_source(path).chunks(Shard(shuffle=True, sources=sources)):
-        assert counts["read"] - counts["given"] < 400 / sources + 180  # The rest is read ahead.
+        assert counts["read"] - counts["given"] < 1.25 * 400 / sources + 120  # The last is read ahead.
         counts.update(given=len(chunk))
     assert counts["given"] == 3000
 
@@ -291,16 +291,18 @@ def test_files_of_differing_kinds_are_mixed_and_keep_their_records_and_digests(t
 def test_shuffled_rows_of_differing_types_make_common_columns(tmp_path):
     pq.write_table(pa.table({"id": pa.array(range(50), pa.int32())}), tmp_path / "a.parquet")
     write(tmp_path / "b.jsonl", [{"id": n} for n in range(50, 100)])
-    (chunk,) = chunks_of(tmp_path, Shard(shuffle=True))
+    chunk = max(chunks_of(tmp_path, Shard(shuffle=True)), key=len)
     assert chunk.arrow().to_pylist() == chunk.records()
+    assert {record["id"] // 50 for record in chunk.records()} == {0, 1}
 
 
 def test_shuffled_files_make_one_arrow_batch_and_images_are_still_compared_by_their_bytes(tmp_path):
     features = {"huggingface": json.dumps({"info": {"features": {"image": {"_type": "Image"}}}})}
     for name in "ab":
-        table = pa.table({"image": [{"bytes": b"%d" % n, "path": name} for n in range(20)]})
+        table = pa.table({"image": [{"bytes": b"%d" % n, "path": name} for n in range(100)]})
         pq.write_table(table.replace_schema_metadata({**features, "writer": name}), tmp_path / f"{name}.parquet")
-    (chunk,) = chunks_of(tmp_path, Shard(shuffle=True))
+    chunk = max(chunks_of(tmp_path, Shard(shuffle=True)), key=len)
+    assert {record["image"]["path"] for record in chunk.records()} == {"a", "b"}
     assert isinstance(chunk.keyed(None), ArrowChunk)
     assert chunk.digests("image").tolist() == [digest(record["image"]["bytes"]) for record in chunk.records()]
 

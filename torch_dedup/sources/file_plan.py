@@ -101,27 +101,41 @@ def _shuffled(pieces: Sequence[Piece], sizes: list[int], shard: Shard) -> list[P
     buffers = -(-total // buffer)
     # A sweep decodes a piece again. That buys a full shuffle for a few buffers of data, and much less for more.
     parts_wanted = 128 if buffers <= 2 * _MOST_SWEEPS else FILES_MIXED
-    places = _places(pieces, order_seed(shard), min(buffer // 32, total // 4096))
+    runs = _runs(pieces, order_seed(shard), min(buffer // 32, total // 4096))
     placed = []
-    for index, (size, place) in enumerate(zip(sizes, places, strict=True)):
-        sweeps = max(1, min(_MOST_SWEEPS, buffers, parts_wanted * size // total))
-        for sweep in range(sweeps):
-            part = Part(index, TICKETS * sweep // sweeps, TICKETS * (sweep + 1) // sweeps)
-            placed.append(((sweep + place) / sweeps, part))
+    for run, place in zip(runs, _places(len(runs), order_seed(shard) ^ 1), strict=True):
+        for index in run:
+            sweeps = max(1, min(_MOST_SWEEPS, buffers, parts_wanted * sizes[index] // total))
+            for sweep in range(sweeps):
+                part = Part(index, TICKETS * sweep // sweeps, TICKETS * (sweep + 1) // sweeps)
+                placed.append(((sweep + place) / sweeps, part))
     return [part for _, part in sorted(placed)]
 
 
-def _places(pieces: Sequence[Piece], seed: int, run_bytes: int) -> list[float]:
-    """A random number below 1 for each piece. Small ones of a file share one, so that its footer is read less often."""
-    places: list[float] = (_random_bits(np.arange(len(pieces)), seed) / 2.0**64).tolist()
-    draws = _random_bits(np.arange(len(pieces)), seed ^ 1).tolist()
+def _runs(pieces: Sequence[Piece], seed: int, run_bytes: int) -> list[list[int]]:
+    """Small pieces of one file stay together, so that its footer is read less often. Which ones is random."""
+    draws = _random_bits(np.arange(len(pieces)), seed).tolist()
+    runs: list[list[int]] = []
     for _, of_file in groupby(range(len(pieces)), lambda index: pieces[index].file):
         room = 0
         for index in sorted(of_file, key=draws.__getitem__):
             if room <= 0:
-                place, room = places[index], run_bytes
-            places[index], room = place, room - pieces[index].size
-    return places
+                runs.append([])
+                room = run_bytes
+            runs[-1].append(index)
+            room -= pieces[index].size
+    return sorted(runs)
+
+
+def _places(count: int, seed: int) -> list[float]:
+    """Random numbers below 1. Those of each sixteenth are spread evenly, so a round draws from all of sorted data."""
+    draws = _random_bits(np.arange(2 * count), seed).reshape(2, count) / 2.0**64
+    stretches = np.array_split(draws, min(count, FILES_MIXED), axis=1)
+    return [
+        place
+        for order, jitter in stretches
+        for place in ((order.argsort(kind="stable") + jitter) / len(order)).tolist()
+    ]
 
 
 def _group(parts: list[Part], buffers: int, readers: int) -> list[Round]:

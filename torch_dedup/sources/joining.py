@@ -47,8 +47,9 @@ def _concatenate(chunks: list[Any], origins: Origins) -> list[Chunk]:
     first = chunks[0]
     if isinstance(first, FileChunk):
         joined = copy(first)
+        joined.path = _IN_PLACE_OF_A_PATH
         try:
-            joined.batch, joined.path = pa.concat_batches([chunk.batch for chunk in chunks]), _IN_PLACE_OF_A_PATH
+            joined.batch = pa.concat_batches([chunk.batch for chunk in chunks]) if chunks[1:] else first.batch
         except pa.ArrowException:  # The dictionaries of several files may not fit into one.
             return chunks
         return [joined]
