@@ -149,7 +149,7 @@ def busy_workers(scale: float, folder: Path) -> Iterator[Row]:
             data.mkdir(parents=True)
             for number, rows in enumerate(np.split(np.arange(len(table)), (cuts * len(table)).astype(int))):
                 write(table.take(rows), data / f"{number:02}{suffix}")
-        ours, peer = (len(table) / each for each in race(partial(one_pass, few), partial(one_pass, many), rounds=1))
+        ours, peer = (len(table) / each for each in race(partial(one_pass, few), partial(one_pass, many), rounds=2))
         work, ratio = f"{name}, 4 workers, a 2 ms transform", ours / peer
         yield Row(work, f"{ours:.0f} rows/s", f"in 40 files {peer:.0f}", f"{ratio:.2f}x", "0.9x", ratio >= 0.9)
 
