@@ -23,7 +23,7 @@ from benchmarks.report import Row, main
 from torch_dedup import FileSource
 from torch_dedup.transformers import deduplicate
 
-STEP_SECONDS, BATCH_SIZE, TOKENS, WARM_UP, ROUNDS = 0.010, 32, 128, 20, 5
+STEP_SECONDS, BATCH_SIZE, TOKENS, WARM_UP, ROUNDS = 0.010, 32, 128, 20, 3
 FAST_BATCH_SIZE = 3200  # For getting to the checkpoint.
 
 
@@ -116,7 +116,7 @@ def run(scale: float) -> list[Row]:
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as name:
         rates = [steps_a_second(Path(name), max(50, int(150 * scale)), workers) for workers in (0, 2)]
-        return [*rates, *resumes(Path(name), int(640_000 * scale))]
+        return [*rates, *resumes(Path(name), int(480_000 * scale))]
 
 
 if __name__ == "__main__":
