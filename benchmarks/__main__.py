@@ -7,7 +7,19 @@ import sys
 from pathlib import Path
 
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
-NAMES = ["index", "hashing", "wrapper", "training", "coordinator", "resume", "shuffle", "near", "offline", "files"]
+NAMES = [
+    "index",
+    "hashing",
+    "wrapper",
+    "training",
+    "trainers",
+    "coordinator",
+    "resume",
+    "shuffle",
+    "near",
+    "offline",
+    "files",
+]
 SCALES = {"offline": 2}  # The size for which its bars are set.
 
 
