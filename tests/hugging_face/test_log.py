@@ -11,14 +11,16 @@ from torch_dedup import Steps, wal
 
 def test_the_steps_of_a_spike_are_shown_and_stay_skipped_after_a_prune(tmp_path):
     options = {"gradient_accumulation_steps": 2, "num_train_epochs": 1, "save_strategy": "steps", "save_steps": 1}
-    batches = train(tmp_path, dedup={"embed": False}, **options).model.batches
-    spike = np.concatenate(batches[2:6]).tolist()
-    assert [each.record["input_ids"] for each in wal.show(tmp_path, 1, 3, ROWS).records] == spike
-    assert wal.info(tmp_path / "checkpoint-2").loaders[0].optimizer_step == 2
+    trainer = train(tmp_path, dedup={"embed": False}, logging_strategy="steps", logging_steps=1, **options)
+    logged = [entry["step"] for entry in trainer.state.log_history if "loss" in entry]
+    assert sorted(set(wal.find(tmp_path, ROWS).step)) == logged == [1, 2, 3, 4]
+    spike = np.concatenate(trainer.model.batches[2:6]).tolist()
+    assert [each.record["input_ids"] for each in wal.show(tmp_path, 2, 4, ROWS).records] == spike
+    assert wal.info(tmp_path / "checkpoint-2").loaders[0].global_step == 2
     for _ in range(2):
         for later in range(2, 5):
             shutil.rmtree(tmp_path / f"checkpoint-{later}", ignore_errors=True)
-        dedup = {"embed": False, "exclude": Steps(tmp_path, 1, 3)}
+        dedup = {"embed": False, "exclude": Steps(tmp_path, 2, 4)}
         counts = train(tmp_path, resume=tmp_path / "checkpoint-1", dedup=dedup, **options).model.trained()
         assert counts == [int(record not in spike) for record in range(SIZE)]
         pruned = wal.prune(tmp_path, delete=True, idle_days=0)

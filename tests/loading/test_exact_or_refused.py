@@ -549,3 +549,10 @@ def test_a_worker_reads_nothing_from_a_socket_that_lacks_the_servers_secret(tmp_
 def test_the_loader_ignores_the_default_device():
     with torch.device("meta"):
         assert sorted(make(ALL, None, collate_fn=int)) == ALL
+
+
+def test_the_names_of_data_files_are_not_trained_on_by_mistake(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text("1\n")
+    with pytest.raises(SetupError, match=r"FileSource\(\[...\]\)"):
+        DedupIterableDataset([str(path)])
+    assert list(DedupIterableDataset([str(path)], transform=str)) == [str(path)]

@@ -65,6 +65,14 @@ def test_until_first_ends_the_pass_when_a_source_runs_dry(caplog):
     assert len(list(DedupIterableDataset(mix))) in (84, 85)
 
 
+def test_a_source_runs_dry_at_the_step_that_trains_on_its_last_record_though_the_trainer_fetches_ahead(caplog):
+    loader = make(Mix({"web": WEB[:200], "code": CODE[:42]}), 10)
+    for index, _ in enumerate(loader):
+        if index:
+            loader.commit(1)
+    assert "'code' has run dry at step 8" in caplog.text
+
+
 def test_files_in_a_mixture_are_skipped_at_a_resume_with_other_weights(tmp_path):
     files, options = parquet(tmp_path), {"key": "id", "transform": lambda row: row["id"]}
     sources = {"files": files, "list": [{"id": n} for n in CODE]}

@@ -7,8 +7,9 @@ import pyarrow as pa
 import pytest
 
 from tests.near.model import edited, random_words, shingles_of, words_of
-from torch_dedup import Containing
+from torch_dedup import Containing, DedupIterableDataset
 from torch_dedup.errors import DigestError, SetupError
+from torch_dedup.offline import scan
 from torch_dedup.sources.chunks import ArrowChunk, RecordChunk
 
 BEFORE = "Read the question below with care, then choose the best of the four answers and explain why it is right."
@@ -150,7 +151,7 @@ def test_set_ups_that_would_exclude_nothing_are_refused(tmp_path):
     rows = [{"question": "one two three four five", "answer": "six"}]
     with pytest.raises(SetupError, match="fields 'question', 'answer'"):
         found(Containing(rows), ["a"])
-    with pytest.raises(DigestError, match=r"In Containing.*fields are: 'question'"):
+    with pytest.raises(DigestError, match=r"In the items of a list.*fields are: 'question'"):
         found(Containing(rows, key="prompt"), ["a"])
     for empty in [], ["", "?"]:
         with pytest.raises(SetupError, match="no item with any words"):
@@ -161,3 +162,18 @@ def test_set_ups_that_would_exclude_nothing_are_refused(tmp_path):
     (tmp_path / "test.txt").touch()
     with pytest.raises(SetupError, match="texts that name files"):
         Containing([str(tmp_path / "test.txt")])
+
+
+@pytest.mark.parametrize("key", ["id", "url", ["id", "url"], lambda row: hash(row["text"])])
+def test_a_key_that_is_only_an_id_is_refused_until_the_text_is_named(tmp_path, key):
+    question = "how many legs do three spiders have in all"
+    rows = [{"id": n, "url": f"http://a/b/c/d/e/{n}", "text": f"page {n} {question * (n == 1)}"} for n in range(3)]
+    options = {"key": key, "exclude": Containing([question])}
+    with pytest.raises(SetupError, match=r"would find nothing.*exclude_key="):
+        list(DedupIterableDataset(rows, **options))
+    assert list(DedupIterableDataset(rows, exclude_key="text", **options)) == [rows[0], rows[2]]
+    (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    if not callable(key):
+        with pytest.raises(SetupError, match="would find nothing"):
+            scan(path, **options)
+        assert scan(path, "text", exclude=options["exclude"]).kept == 2

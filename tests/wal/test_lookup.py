@@ -65,6 +65,16 @@ def test_a_text_is_the_value_of_the_key_or_a_whole_record(tmp_path):
         steps(RECORDS, ["id", "text"], "Line 4")
 
 
+def test_text_is_not_looked_for_among_token_ids(tmp_path):
+    path = save(tmp_path / "a.pt", trained_on([{"input_ids": [1, 2]}], "input_ids"))
+    with pytest.raises(DigestError, match="token IDs"):
+        find_text(path, "Line 4")
+    with pytest.raises(DigestError, match="token IDs"):
+        find(path, RECORDS, key="text")
+    assert find(path, [{"ids": [1, 2]}], key="ids").trained.all()
+    assert "whole values" in find(path, [{"input_ids": [1]}]).notes[0]
+
+
 def test_fields_may_have_other_names_but_not_another_form(tmp_path):
     for key in ("text", normalized_text("text")):
         path = save(tmp_path / "a.pt", trained_on(RECORDS, key))

@@ -26,6 +26,7 @@ NO_OVERLAP = (
 _FLAGS = {
     "header=[names] and skip_lines=1": "--names and --skip-lines 1",
     "header=[names]": "--names",
+    "fields, or those of exclude_key=": "columns",
     "exclude_key=": "--key",
     "FileSource has a schema=": "--schema is given",
     "quoting=False": "--no-quoting",
@@ -179,7 +180,7 @@ def naming_flags() -> Iterator[None]:
             warnings.showwarning = _show_warning
             yield
     except DedupError as error:
-        raise DedupError(_with_flags(error)) from error
+        raise DedupError(_with_flags(" ".join([str(error), *getattr(error, "__notes__", ())]))) from error
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -109,7 +109,8 @@ def _info(arguments: argparse.Namespace) -> int:
     holds = counted(len(found.loaders), "loader") if found.loaders else counted(len(found.runs), "run")
     _say(f"{found.path}: {holds}")
     for loader in found.loaders:
-        saved = {"pass": loader.pass_index, "step": loader.optimizer_step, "batch": loader.step}
+        step = loader.optimizer_step if loader.global_step is None else loader.global_step
+        saved = {"pass": loader.pass_index, "step": step, "batch": loader.step}
         places = ["the checkpoint"] * loader.embedded + [loader.folder] * bool(loader.folder)
         print()
         _say(f"loader {loader.where}".rstrip())

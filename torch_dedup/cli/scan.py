@@ -76,6 +76,8 @@ def _describe(report: "ScanReport", arguments: argparse.Namespace) -> Iterator[s
         totals.append(("bad lines", report.bad_lines, "skipped"))
     if report.excluded is not None:
         totals.append(("excluded", report.excluded, f"{share(report.excluded)}, {report.excluded_unique:,} distinct"))
+    if report.near or report.leaks:
+        totals.append(("kept", report.kept, share(report.kept)))
     for name, count, note in totals:
         yield f"{name:<10}  {count:>{len(f'{report.records:,}')},}  {note}".rstrip()
     if len(report.files) > 1:

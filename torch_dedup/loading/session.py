@@ -63,6 +63,7 @@ class Session:
         self.pass_start = 0  # How many batches were delivered before this pass.
         self.pass_index = 0
         self.exhausted = False
+        self._dry: list[tuple[int, str]] = []  # Sources that have run dry, each after so many batches.
         self._show({})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -111,11 +112,18 @@ class Session:
         self._fixed_stats, self._names, self._progress = fixed, names, progress or Progress(())
 
     def note_progress(self, progress: Progress) -> None:
+        """`progress` is as of the last batch that was delivered."""
         if len(progress.dry) > len(self._progress.dry):
-            step = self._router.with_ledger(lambda ledger: ledger.optimizer_step)
-            for source in () if step is None else set(progress.dry) - set(self._progress.dry):
-                _logger.warning("torch_dedup: the source %r has run dry at step %d.", self._names[source], step)
+            self._dry += [(self.delivered, self._names[n]) for n in progress.dry if n not in self._progress.dry]
+            self._report_dry()
         self._progress = progress
+
+    def _report_dry(self) -> None:
+        """Trainers fetch ahead, so a batch's step is known only at its commit. Some loops never commit."""
+        while self._dry and (self._dry[0][0] <= self.committed or not self.committed):
+            _, name = self._dry.pop(0)
+            if (step := self._router.with_ledger(lambda ledger: ledger.optimizer_step)) is not None:
+                _logger.warning("torch_dedup: the source %r has run dry at step %d.", name, step - bool(self.committed))
 
     def _meet(self, launcher: Launcher, counting: bool) -> Receiver:
         """Begin a generation on all ranks, and start its workers."""
@@ -207,6 +215,8 @@ class Session:
             count = self.committed + (pending if batches is None else batches)
             (self._running or self._router).commit(count, step)
             self.committed = count
+            if self._dry:
+                self._report_dry()
 
     @property
     def is_iterating(self) -> bool:
@@ -222,6 +232,7 @@ class Session:
         self.stop()
         router.with_ledger(lambda ledger: ledger.keep_until(count), stop_planning=True)
         self.delivered, self.pass_start, self.exhausted = count, min(count, self.pass_start), False
+        self._dry = [(after, name) for after, name in self._dry if after <= count]
 
     def rewind(self) -> None:
         """Roll back every uncommitted batch, and the end of a pass that follows one."""
@@ -269,8 +280,8 @@ class _Batches(Iterator[Any]):
                 "Call iter() again, which goes on after the last committed batch."
             )
         parts = receiver.next_step()
-        session.note_progress(receiver.progress)
         if parts is None:
+            session.note_progress(receiver.progress)
             self._ended = session.exhausted = True
             if self._ends_pass:
                 session.end_pass()
@@ -281,6 +292,7 @@ class _Batches(Iterator[Any]):
             receiver.close(f"Rank {job_size()[0]} failed to collate a batch: {error!r}")
             raise
         session.delivered += 1
+        session.note_progress(receiver.progress)
         return batch
 
 

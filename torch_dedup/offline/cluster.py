@@ -19,7 +19,7 @@ def connect(address: str, cores: int) -> Iterator[None]:
     try:
         import ray
     except ImportError as error:
-        raise SetupError("ray= needs Ray: pip install 'torch-dedup[ray]'.") from error
+        raise SetupError("ray= needs Ray: pip install ray.") from error
     if ray.is_initialized():
         yield
         return

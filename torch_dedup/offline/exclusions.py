@@ -44,11 +44,15 @@ class Exclusions:
         self.identity = [benchmark.fingerprint for benchmark in self.benchmarks]
         self.has_values = len(items) > len(self.benchmarks)
         self._digests = DigestSet()  # Unlike an `Exclusion`'s own, forked workers share its pages.
+        if items and sample:
+            sample.digests(key)  # A missing column is reported with its file.
         for each in items:
-            if not isinstance(each, Containing):
+            if isinstance(each, Containing):
+                if sample:
+                    each.check_key_holds_text(sample, key)
+            else:
                 exclusion = Exclusion(each, key, renamed=True)
                 if exclusion.kinds and sample:
-                    sample.digests(key)  # A missing column is reported with its file.
                     check_comparable(sample, key, exclusion.kinds)
                 self._digests.load(exclusion.digests.blocks())
                 self.identity.append(exclusion.fingerprint)

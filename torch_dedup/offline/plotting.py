@@ -21,7 +21,7 @@ def check_plot(path: str | os.PathLike[str]) -> None:
     try:
         from matplotlib.backend_bases import FigureCanvasBase
     except ImportError as error:
-        raise SetupError("A plot needs matplotlib: pip install 'torch-dedup[plot]'.") from error
+        raise SetupError("A plot needs matplotlib: pip install matplotlib.") from error
     if os.path.splitext(path)[1][1:].lower() not in FigureCanvasBase.get_supported_filetypes():
         raise SetupError(f"The plot's name must end in .png, .svg or .pdf, and is {path}.")
     if not os.path.isdir(folder := os.path.dirname(os.path.abspath(path))):

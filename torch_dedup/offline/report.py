@@ -102,6 +102,11 @@ class ScanReport:
     def duplicate_rate(self) -> float:
         return self.duplicates / max(1, self.records)
 
+    @property
+    def kept(self) -> int:
+        """How many records an unshuffled pass would train on."""
+        return self.unique - (self.excluded_unique or 0) - (self.near.duplicates if self.near else 0)
+
     def to_dict(self) -> dict[str, Any]:
         files = [{**asdict(file), "duplicate_rate": file.duplicate_rate} for file in self.files]
-        return {**asdict(self), "files": files, "duplicate_rate": self.duplicate_rate}
+        return {**asdict(self), "files": files, "duplicate_rate": self.duplicate_rate, "kept": self.kept}

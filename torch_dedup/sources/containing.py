@@ -1,10 +1,14 @@
 """Excludes records that hold a benchmark's items somewhere inside them."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
+from numbers import Number
 from typing import Any
+from uuid import UUID
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +23,9 @@ from torch_dedup.sources.base import Shard
 from torch_dedup.sources.chunks import Chunk
 from torch_dedup.sources.file_source import FileSource
 from torch_dedup.sources.keys import encoded_keys, key_values
+
+_SAMPLE = 64
+_WORD = re.compile("[!-~]+")
 
 
 @dataclass(frozen=True)
@@ -72,6 +79,18 @@ class Containing:
         """Equal for equal sets of items, whatever their order and file."""
         return f"containing {self._items.index.fingerprint}"
 
+    def check_key_holds_text(self, chunk: Chunk, key: Key) -> None:
+        """Refuses a key that is only an ID or a URL of the records, and would hide the text beside it."""
+        if key is None or self.without_shingles == self.item_count:
+            return
+        first = chunk.take(np.arange(min(len(chunk), _SAMPLE)))
+        keys = key_values(first.keyed(key), key)
+        if all(map(_is_one_word, keys)) and not all(map(_is_one_word, first.keyed(None).records())):
+            raise SetupError(
+                f"{self!r} looks in the key, which holds values such as {keys[0]!r}, so it would find nothing. "
+                "Name the field that holds the text with exclude_key=."
+            )
+
     def matches(self, chunk: Chunk, key: Key) -> NDArray[np.bool_]:
         """Whether each record's `key` contains an item."""
         found = np.zeros(len(chunk), np.bool_)
@@ -97,7 +116,7 @@ class Containing:
                 values += key_values(chunk.keyed(self.key), self.key)
             keys = encode_records(values)
         except DigestError as error:
-            raise DigestError(f"In {self!r}: {error}") from error
+            raise DigestError(f"In the items of {self.name}: {error}") from error
         if self.key is None and values and isinstance(values[0], Mapping) and len(values[0]) > 1:
             raise SetupError(
                 f"The items of {self!r} have the fields {', '.join(map(repr, values[0]))}, and a record rarely "
@@ -107,6 +126,16 @@ class Containing:
         if index is None or not len(index.numbers):
             raise SetupError(f"{self!r} has no item with any words, so it would exclude nothing. Check it and key=.")
         return _Items(values, index)
+
+
+def _is_one_word(value: Any) -> bool:
+    """Whether each field is a number, or ASCII text without a space."""
+    has_fields = isinstance(value, list | tuple) and len(value) <= 4  # A longer one may be token IDs.
+    fields = value.values() if isinstance(value, Mapping) else value if has_fields else [value]
+    return all(
+        _WORD.fullmatch(field) if isinstance(field, str) else isinstance(field, Number | UUID | date | None)
+        for field in fields
+    )
 
 
 def _names_a_file(item: Any) -> bool:

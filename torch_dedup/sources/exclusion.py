@@ -174,7 +174,7 @@ def _hashed(source: Any, kinds: set[str], version_1: bool, key: Key) -> Iterator
             reuse.check(chunk)
             yield chunk.digests(key)
         except Exception as error:
-            error.add_note("In exclude=. Its records need the fields of exclude_key=, or else of key=.")
+            error.add_note("This is in the records of exclude=. They need the key's fields, or those of exclude_key=.")
             raise
         if sampled < MAX_RECORDS:
             kinds.update(*kinds_of(chunk, key))

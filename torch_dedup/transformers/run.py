@@ -139,7 +139,7 @@ class TrainingRun(TrainerCallback):  # type: ignore[misc]
         if self._batches is None or not self._left_in_window:
             return
         count, self._left_in_window = self._batches.uncommitted, 0
-        self.session.commit(count, step=state.global_step)
+        self.session.commit(count, step=state.global_step + 1)  # As the Trainer logs its loss.
         self._epochs.advance(count)
         if self._batches.finished:
             self._end_pass()

@@ -22,6 +22,8 @@ from torch_dedup.wal.records import as_records, keyed_sources, matching_key, rea
 if TYPE_CHECKING:
     from torch_dedup.wal.records import Keys
 
+_TOKEN_KEYS = 'field "input_ids"', 'field "token_ids"'
+
 
 @dataclass(frozen=True)
 class Found:
@@ -53,18 +55,21 @@ def find(
     names here. With `near`, a record that was not trained on is also matched by one that is at least this similar.
     """
     from torch_dedup.sources.file_source import FileSource
-    from torch_dedup.sources.keys import fingerprints
+    from torch_dedup.sources.keys import fingerprints, key_values
 
     records = as_records(records)
     logs = named_logs(path, search)
     files: dict[str, int] = {}
 
     def read(source: Any, description: str) -> Fingerprints:
-        parts, count = [], 0
+        parts: list[Fingerprints] = []
+        count = 0
         for part, matching in keyed_sources(source, description, key):
             for file, _, chunk in read_chunks(part):
                 if file is not None:
                     files.setdefault(file, count)
+                if description in _TOKEN_KEYS and isinstance(key_values(chunk.keyed(matching), matching)[0], str):
+                    raise _text_for_tokens(description)
                 parts.append(fingerprints(chunk, matching, near is not None))
                 count += len(chunk)
                 progress(len(chunk))
@@ -98,6 +103,8 @@ def find_text(
 
     def forms(description: str) -> list[Fingerprints]:
         key = matching_key(description, None)
+        if description in _TOKEN_KEYS:
+            raise _text_for_tokens(description)
         fields: Any = getattr(key, "fields", key)
         if fields is not None and len(fields) > 1:
             raise DigestError(f"The key is {description}, which a text alone cannot match. Give the whole record.")
@@ -111,6 +118,13 @@ def find_text(
         return [fingerprints(RecordChunk(records), key, near is not None) for records in lists]
 
     return _look_up(named_logs(path, search), forms, near, progress, notes)
+
+
+def _text_for_tokens(description: str) -> DigestError:
+    return DigestError(
+        f"The log's key is {description}, which holds token IDs, so no text would match. Give records that "
+        "are tokenized as the run's were."
+    )
 
 
 # What is known of each record.
@@ -146,6 +160,11 @@ def _look_up(
     if not found:
         raise failures[0] if failures else LogError("The log is empty: nothing has been committed yet.")
     best = reduce(lambda kept, other: np.where(other["similarity"] > kept["similarity"], other, kept), found)
+    if not (best["log"] >= 0).any():
+        notes.append(
+            f"Compared whole values of {' and '.join(by_key)}. To find text inside longer records, scan the "
+            "training data with --exclude-containing."
+        )
     if old := np.count_nonzero(best["batches"]):
         notes.append(f"torch_dedup 0.1 logged {old:,} of these, and its steps count batches, not optimizer steps.")
     return Found(

@@ -1,5 +1,7 @@
 """The dataset's options. They are all that a worker gets of it."""
 
+import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, Literal, NamedTuple
@@ -15,6 +17,7 @@ from torch_dedup.sources.mix import Mix
 from torch_dedup.worker.packing import Blocks, TokenBudget
 
 Function = Callable[[Any], Any]
+_RECORD_FILE = re.compile(r"\.(parquet|arrow|jsonl|csv|tsv|tar|gz|zst|xz)$", re.IGNORECASE)
 
 
 class Input(NamedTuple):
@@ -119,6 +122,8 @@ class Options:
             "With output=, transform= gets whole batches, which hold several sources. Pass one function.": (
                 self.output != "records" and isinstance(self.transform, Mapping)
             ),
+            "The source lists the names of files as text, so the names would be trained on. To read the files, pass "
+            "FileSource([...]). To keep the names, pass transform=str.": any(map(_lists_file_names, inputs)),
             "exclude_key= needs exclude=.": self.exclude_key is not None and self.exclude is None,
             "shuffle=True needs a list, a map-style dataset or files. Shuffle a stream before it is wrapped.": (
                 all([as_source(each.source).shards_itself for each in inputs]) and self.shuffle  # noqa: C419
@@ -154,3 +159,11 @@ def _of(option: Any, name: str) -> Any:
 def _is_stateful(input: Input) -> bool:
     has_state = all(hasattr(input.source, name) for name in ("state_dict", "load_state_dict"))
     return has_state and as_source(input.source).shards_itself
+
+
+def _lists_file_names(input: Input) -> bool:
+    """As `glob.glob` gives them. Names of images or documents may well be records."""
+    names = input.source
+    if not isinstance(names, list | tuple) or not names or input.transform or callable(input.key):
+        return False
+    return all(isinstance(name, str) and _RECORD_FILE.search(name) and os.path.isfile(name) for name in names)

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from torch_dedup.hashing import Key
 from torch_dedup.hashing.fingerprints import Fingerprints
 from torch_dedup.planning.orders import Mask, Offer
 from torch_dedup.planning.shares import Share
@@ -47,6 +48,7 @@ class Reader:
         self._benchmarks = benchmarks_in(options.exclude)
         # An excluded set need not suit every source of a mixture.
         self._excluded_kinds = frozenset() if self.input.name else excluded_kinds
+        self._checked_exclusion = False
         self._takes_sample = shard.rank == shard.worker == 0
         self._first_records = Sample([], [])
         self._reuse = ReuseCheck(self.input.key) if self.source.shares_objects else None
@@ -151,12 +153,18 @@ class Reader:
         except Exception as error:
             blame_first_failure(error, lambda part: fingerprints(part, key, self._near), "key", chunk)
         compared = key if exclude_key is None else exclude_key
-        if self._excluded_kinds:
-            check_comparable(chunk, compared, self._excluded_kinds)
-            self._excluded_kinds = frozenset()
+        if not self._checked_exclusion:
+            self._check_exclusion(chunk, compared)
         excluded: Mask | None = None
         for benchmark in self._benchmarks:
             matches = benchmark.matches(chunk, compared)
             excluded = matches if excluded is None else excluded | matches
         exclusion_digests = None if exclude_key is None else chunk.digests(exclude_key)
         return offer._replace(records=records, excluded=excluded, exclusion_digests=exclusion_digests)
+
+    def _check_exclusion(self, chunk: Chunk, compared: Key) -> None:
+        self._checked_exclusion = True
+        if self._excluded_kinds:
+            check_comparable(chunk, compared, self._excluded_kinds)
+        for benchmark in self._benchmarks if self.input.exclude_key is None else ():
+            benchmark.check_key_holds_text(chunk, compared)

@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
@@ -52,23 +53,24 @@ class WorkerDataset(IterableDataset[list[Delivery]]):
             client = (DirectClient if info is None else Client)(self._address)
         except ConnectionError:
             return
-        with closing(client):
+        is_exiting = sys.is_finalizing  # By then this module's names may be gone.
+        try:
             try:
                 client.send(WorkerHello(generation, worker, os.getpid()))
                 (welcome, *mail), *more = client.receive()
             except ConnectionError:
                 return  # A newer iterator has taken over.
-            try:
-                with seeding.KeepStates(info is None):
-                    self._seed(seeding.shifted(welcome.start.seeds, worker), welcome.start.pass_index, info)
-                    running = Worker(self._options, self._batching, client, welcome, worker, workers, info is None)
-                yield from running.deliveries([mail, *more])
-            except Exception:
-                with suppress(ConnectionError):
-                    client.send(Failed(traceback.format_exc()))
-                raise
-            finally:
-                with suppress(ConnectionError):
+            with seeding.KeepStates(info is None):
+                self._seed(seeding.shifted(welcome.start.seeds, worker), welcome.start.pass_index, info)
+                running = Worker(self._options, self._batching, client, welcome, worker, workers, info is None)
+            yield from running.deliveries([mail, *more])
+        except Exception:
+            with suppress(ConnectionError):
+                client.send(Failed(traceback.format_exc()))
+            raise
+        finally:
+            if not is_exiting():
+                with closing(client), suppress(ConnectionError):
                     client.send(Stop())
 
     def _seed(self, seeds: Seeds, pass_index: int, info: Any) -> None:
