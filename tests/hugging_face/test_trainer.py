@@ -299,6 +299,21 @@ def test_a_dataset_with_nothing_left_is_named(tmp_path):
         train(tmp_path, dedup={"exclude": ROWS})
 
 
+class OwnLoop(CountingTrainer):
+    def _inner_training_loop(self, *_, **__):
+        for batch in self.get_train_dataloader():
+            self.training_step(self.model, batch)
+
+
+def test_a_loop_or_a_loader_that_goes_round_ours_is_refused_before_any_step(tmp_path):
+    patched = make(tmp_path)
+    patched.get_train_dataloader = lambda: torch.utils.data.DataLoader(ROWS)
+    for trainer in (make(tmp_path, kind=OwnLoop), patched):
+        with pytest.raises(SetupError, match="of its own"):
+            trainer.train()
+        assert not trainer.model.batches
+
+
 class OneAtATime(CountingTrainer):
     def get_batch_samples(self, epoch_iterator, num_batches, device):
         return super().get_batch_samples(epoch_iterator, 1, device)

@@ -25,6 +25,14 @@ from torch_dedup.transformers.loader import TrainLoader
 from torch_dedup.transformers.packing import check_documents_stay_apart
 
 
+def own_loop_error(trainer: Any) -> SetupError:
+    return SetupError(
+        f"This {type(trainer).__name__} has a loader or a training loop of its own: it does not take one optimizer "
+        "step for each window of our batches, so there is no telling which of them the weights hold. Use the "
+        "Trainer's loop, or prepare a DedupDataLoader with Accelerate in yours."
+    )
+
+
 class TrainingRun(TrainerCallback):  # type: ignore[misc]
     """Runs before all other callbacks, so that any of them may save a checkpoint.
 
@@ -117,20 +125,14 @@ class TrainingRun(TrainerCallback):  # type: ignore[misc]
 
     def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._left_in_window -= 1
-        self._check_in_step(self._left_in_window > 0)
+        if self._left_in_window < 1:
+            raise own_loop_error(self._trainer)
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._check_in_step(self._left_in_window == 1)
+        if self._left_in_window != 1:
+            raise own_loop_error(self._trainer)
         if self._trainer.is_deepspeed_enabled:  # Its engine has stepped already, in `backward`.
             self._commit(state)
-
-    def _check_in_step(self, as_expected: bool) -> None:
-        if not as_expected:
-            raise SetupError(
-                f"{type(self._trainer).__name__} does not take one optimizer step for each window that "
-                "get_batch_samples() returns, so there is no telling which batches the weights hold. Use the "
-                "Trainer's own loop, or prepare a DedupDataLoader with Accelerate in yours."
-            )
 
     def on_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._commit(state)

@@ -18,7 +18,7 @@ from torch_dedup.log.checkpoints import LOG_FOLDER
 from torch_dedup.planning.stats import Stats
 from torch_dedup.transformers import checkpoints, internals
 from torch_dedup.transformers.loader import TrainLoader, refuse_inexact_setup, wrap_dataset
-from torch_dedup.transformers.run import TrainingRun
+from torch_dedup.transformers.run import TrainingRun, own_loop_error
 
 AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
@@ -121,7 +121,14 @@ class _Deduplicating(internals.PrivateOverrides):
     def get_train_dataloader(self) -> TrainLoader:
         return self._dedup_settings.make_loader(self)
 
-    def dedup_start_run(self, loader: TrainLoader) -> Callable[[int], tuple[int, int]]:
+    def training_step(self, *arguments: Any, **named: Any) -> Any:
+        if self.is_in_train and self._dedup_run is None:
+            raise own_loop_error(self)
+        return super().training_step(*arguments, **named)
+
+    def dedup_start_run(self, loader: Any) -> Callable[[int], tuple[int, int]]:
+        if not isinstance(loader, TrainLoader):
+            raise own_loop_error(self)
         if self._dedup_run is not None and self._dedup_run.session.committed:
             raise SetupError(
                 "auto_find_batch_size is starting again with weights that have been trained, so their records would "
