@@ -27,6 +27,8 @@ from torch_dedup.sources.formats import parquet
 BATCH, LABELS, FEATURES, SEEDS = 64, 10, 32, range(3)
 Order = NDArray[np.int64]
 
+datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0.2  # By default it sleeps for 5 s after each pass.
+
 COST = """
 import sys, time, psutil
 from torch_dedup import DedupDataLoader, DedupIterableDataset
