@@ -10,7 +10,10 @@ PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 NAMES = [
     "index",
     "hashing",
+    "overhead",
     "wrapper",
+    "tokenizing",
+    "mixtures",
     "training",
     "trainers",
     "coordinator",

@@ -48,8 +48,9 @@ def measure(rank: int, ranks: int, port: int, steps: int, results: Any) -> None:
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo")
     count = 2 * (steps + WARM_UP) * BATCH_SIZE * ranks
     records = pa.table({"text": texts(count, 80, 0.2), "label": [0] * count}).to_pylist()
-    rates: tuple[list[float], list[float]] = [], []
-    for ours in (True, False) * ROUNDS:
+    rates: dict[str, list[float]] = {"exact": [], "near": [], "plain": []}
+    for name in [*rates] * ROUNDS:
+        ours, near = name != "plain", 0.8 if name == "near" else None
         with tempfile.TemporaryDirectory() as folder:
             model = Waiting()
             trainer = pl.Trainer(
@@ -63,11 +64,11 @@ def measure(rank: int, ranks: int, port: int, steps: int, results: Any) -> None:
                 enable_progress_bar=False,
                 enable_model_summary=False,
             )
-            dataset = DedupIterableDataset(records, key="text") if ours else records
+            dataset = DedupIterableDataset(records, key="text", near=near) if ours else records
             trainer.fit(model, DataLoader(dataset, batch_size=BATCH_SIZE, num_workers=2 // ranks))
-            rates[not ours].append((steps - 1) / (model.times[-1] - model.times[WARM_UP]))
+            rates[name].append((steps - 1) / (model.times[-1] - model.times[WARM_UP]))
     if rank == 0:
-        results.put([statistics.median(each) for each in rates])
+        results.put([statistics.median(each) for each in rates.values()])
 
 
 def run(scale: float) -> list[Row]:
@@ -77,10 +78,11 @@ def run(scale: float) -> list[Row]:
             listener.bind(("127.0.0.1", 0))
             port = listener.getsockname()[1]
         torch.multiprocessing.spawn(measure, (ranks, port, max(50, int(500 * scale)), results), nprocs=ranks)
-        ours, plain = results.get()
+        exact, near, plain = results.get()
         work = f"Lightning with a 10 ms step, {ranks} rank{'s' * (ranks > 1)}"
-        rates = f"{ours:.1f} steps/s", f"no deduplication {plain:.1f}"
-        rows.append(Row(work, *rates, f"{ours / plain:.3f}x", "0.98x", ours / plain >= 0.98))
+        for name, ours, bar in ((work, exact, 0.99), ("the same with `near=0.8`", near, 0.97)):
+            rates = f"{ours:.1f} steps/s", f"no deduplication {plain:.1f}"
+            rows.append(Row(name, *rates, f"{ours / plain:.3f}x", f"{bar}x", ours / plain >= bar))
     return rows
 
 

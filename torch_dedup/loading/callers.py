@@ -1,7 +1,6 @@
 """Finds out who is iterating, to refuse those who would resume wrongly.
 
-A DataLoader tells its dataset nothing about itself or its user, so only the call stack can show that. No other
-module of the package looks at it.
+A DataLoader tells its dataset nothing about itself or its user, so only the call stack can show that.
 """
 
 import traceback
