@@ -78,7 +78,7 @@ def uneven_layouts():
     layouts = {
         "one rank is mostly duplicates": ([index % 10 for index in range(101)] if rank == 1 else records, 0),
         "one rank is empty": ([] if rank == 0 else records[rank - 1 :: 2], 0),
-        "one shard for all lanes": (records if rank == 2 else [], 0),
+        "one shard for all workers": (records if rank == 2 else [], 0),
         "not sharded": (records, 1),
     }
     for (name, (share, workers)), drop_last in itertools.product(layouts.items(), (False, True)):

@@ -61,7 +61,7 @@ def test_a_fast_forwarded_stream_resumes_in_its_second_epoch_without_reading_it_
 
 
 @pytest.mark.parametrize(("before", "after", "start_method"), [([2, 2], [0], None), ([2], [0, 1], "spawn")])
-def test_webdataset_resumes_with_fewer_shards_than_lanes_and_reads_each_once(tmp_path, before, after, start_method):
+def test_webdataset_resumes_with_fewer_shards_than_workers_and_reads_each_once(tmp_path, before, after, start_method):
     sources.write_shards(tmp_path, 3)
     stats = kill_and_resume(sources.web, tmp_path, before, after, start_method=start_method)
     assert stats["records"] == len(sources.NUMBERS)

@@ -143,7 +143,7 @@ def test_workers_never_write_to_the_epoch_that_they_share():
     assert source.epoch == 0
 
 
-def test_a_stream_whose_lanes_would_split_different_orders_is_refused():
+def test_a_stream_whose_workers_would_split_different_orders_is_refused():
     def read(source, **shard):
         return as_source(source).read(Shard(**shard))
 

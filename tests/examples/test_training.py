@@ -68,8 +68,8 @@ def test_the_demo_loses_and_repeats_nothing_and_leaves_nothing_behind(tmp_path):
 
 
 RESULTS = {
-    "lightning_resume": r"The last epoch trained on 1000 of 2500 records\.\nSlope after 128 steps: 2\.5\d+",
-    "plain_loop": r"Epoch 2 trained on 1000 of 2500 records\.\nSlope after 128 steps: 2\.5\d+",
+    "lightning_resume": r"The last epoch trained on 1000 of 2500 records\.\nSlope after 126 steps: 2\.5\d+",
+    "plain_loop": r"Epoch 2 trained on 1000 of 2500 records\.\nSlope after 126 steps: 2\.5\d+",
     "finetune_with_exclusion": (
         r"Each epoch: 575 pairs trained on, 575 duplicates, 150 excluded\.\n"
         r"Took 18[0-5] of 185 scheduled steps\. Mean error on the eval set: 0\.\d+"
@@ -93,7 +93,7 @@ def test_lightning_launches_the_multi_gpu_example_on_two_ranks_and_it_resumes(tm
     kill("multi_gpu", tmp_path, kill_at=27, ranks=2)
     output = launch(tmp_path, EXAMPLES / "multi_gpu.py")
     whole, _ = run("multi_gpu", tmp_path / "whole", ranks=2)
-    result = re.search(r"2 ranks trained on 1000 of 2500 records\.\nSlope after 66 steps: 2\.01\d+", whole)
+    result = re.search(r"2 ranks trained on 1000 of 2500 records\.\nSlope after 64 steps: 1\.9\d+", whole)
     assert result and result[0] in output, whole + output
     assert "Restored all states from the checkpoint" in output
 

@@ -26,15 +26,15 @@ def test_each_content_comes_once_and_no_duplicate_is_fetched(place, wire):
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
-def test_lanes_share_the_files_out_whatever_their_number_of_workers(place, shuffle):
+def test_ranks_share_the_files_out_whatever_their_number_of_workers(place, shuffle):
     source = DistinctFiles(place().put({f"{i:02}": noise(9, i % 20) for i in range(30)}).url)
-    lanes = [
+    shares = [
         paths(source, rank=rank, ranks=2, worker=worker, workers=workers, shuffle=shuffle, seed=3)
         for rank, workers in enumerate((2, 5))
         for worker in range(workers)
     ]
-    assert sorted(path for lane in lanes for path in lane) == [f"{i:02}" for i in range(20)]
-    assert [len(lane) for lane in lanes] == [5, 5, 2, 2, 2, 2, 2]
+    assert sorted(path for share in shares for path in share) == [f"{i:02}" for i in range(20)]
+    assert [len(share) for share in shares] == [5, 5, 2, 2, 2, 2, 2]
     orders = [paths(source, shuffle=shuffle, seed=s, pass_index=p) for s, p in ((0, 0), (0, 0), (0, 1), (1, 0))]
     assert len(set(map(tuple, orders))) == (3 if shuffle else 1)
 

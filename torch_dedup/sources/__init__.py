@@ -1,1 +1,1 @@
-"""Records from lists, datasets and files, split among lanes."""
+"""Records from lists, datasets and files, split among ranks and workers."""

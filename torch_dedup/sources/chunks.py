@@ -149,4 +149,5 @@ def to_python(column: pa.Array) -> list[Any]:
 
 def _holds_map(type: pa.DataType) -> bool:
     type = getattr(type, "storage_type", type)
-    return pa.types.is_map(type) or any(_holds_map(type.field(i).type) for i in range(type.num_fields))
+    fields = range(type.num_fields)
+    return bool(fields) and (pa.types.is_map(type) or any(_holds_map(type.field(i).type) for i in fields))
