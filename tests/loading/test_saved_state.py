@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.loading.test_loader import ALL, RECORDS, flat, make, resumed, saved, train
-from torch_dedup import Blocks
+from torch_dedup import Blocks, Mix
 from torch_dedup.errors import DedupError, LogError
 from torch_dedup.log.checkpoints import pack_state, unpack_state
 
@@ -21,6 +21,17 @@ def test_a_version_1_state_still_resumes_in_mid_document():
     rest = [batch["input_ids"][batch["document_ids"] >= 0].tolist() for batch in loader]
     assert rest == [[33, 34, 23, 24, 40, 41, 42, 43], [44, 50, 51, 52, 53, 54]]
     assert loader.stats[:3] == (8, 6, 2)
+
+
+def test_a_version_2_state_of_a_mixture_with_sketches_resumes_in_mid_document():
+    long = [list(range(100 * document, 100 * document + 30)) for document in (1, 2, 1)]
+    mix = Mix({"long": [*long, [*long[0], 199]], "short": [[n, -n] for n in (1, 2, 3, 1, 4, 5)]})
+    options = {"pack": Blocks(8), "near": 0.8}
+    state = torch.load(SAMPLE.with_name("state-v2.pt"), weights_only=True)
+    loader = resumed(state, mix, 2, options)
+    rest = [token for batch in loader for token in batch["input_ids"][batch["document_ids"] >= 0].tolist()]
+    assert sorted(rest) == [-5, 5, *range(108, 130), *range(200, 230)]
+    assert (loader.stats.unique, loader.stats.duplicates, loader.stats.near_duplicates) == (7, 2, 1)
 
 
 def damaged(value, rng):
