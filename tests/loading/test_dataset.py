@@ -174,3 +174,10 @@ def test_lightning_is_imported_only_for_the_callback():
         "from torch_dedup import DedupDataLoader, DedupIterableDataset; assert 'lightning' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_bad_line_names_the_one_remedy_that_works(tmp_path):
+    (path := tmp_path / "a.jsonl").write_text('{"a": 1}\n{"a": \n{"a": 2}\n')
+    with pytest.raises(SourceError, match="on_bad_lines='skip' to FileSource") as caught:
+        list(DedupIterableDataset(path))
+    assert not hasattr(caught.value, "__notes__")

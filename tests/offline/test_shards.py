@@ -204,3 +204,46 @@ def test_a_copy_goes_from_s3_to_s3(tmp_path, monkeypatch):
         assert not [path for path in store.find("shards") if ".partial" in path]
     finally:
         server.stop()
+
+
+def test_partitions_stay_in_folders_and_are_never_lost_to_a_shells_glob(tmp_path):
+    table = pa.table({"text": ["a", "b", "a"], "lang": ["en", "en", "fr"]})
+    pq.write_to_dataset(table, "data", partition_cols=["lang"])
+    copy("data", "out/", to="parquet")
+    assert pq.read_table("out").to_pylist() == list(FileSource("out")) == table.to_pylist()
+    for output in "other/", "other.parquet":
+        with pytest.raises(SetupError, match=r"column 'lang'.*quote the glob"):
+            copy(glob.glob("data/*/*.parquet"), output)
+    assert copy(FileSource(glob.glob("data/*/*.parquet"), columns=["text"]), "other.parquet").unique == 2
+
+
+def test_every_shard_is_read_back_or_the_copy_is_refused(tmp_path):
+    chat = {"messages": [{"role": "user"}]}
+    (tmp_path / "a[1]").mkdir()
+    (tmp_path / "a[1]/chats.json").write_text(f"{json.dumps(chat)}\n" * 2)
+    copy("a[1]", "out/")
+    assert list(FileSource("out")) == list(FileSource("out/chats.json")) == [chat]
+    (tmp_path / "README.txt").write_text("text\n")
+    with pytest.raises(SetupError, match="passed over"):
+        copy("README.txt", "other/")
+    (tmp_path / "link").symlink_to("out")
+    with pytest.raises(SetupError, match="inside the input"):
+        copy("out", "link/inner/")
+
+
+def test_one_schema_keeps_what_the_columns_of_datasets_mean(tmp_path):
+    import datasets
+
+    def save(name, names, **more):
+        features = {**dict.fromkeys(more, datasets.Value("string")), "y": datasets.ClassLabel(names=names)}
+        datasets.Dataset.from_dict({**more, "y": [0]}, datasets.Features(features)).to_parquet(name)
+
+    save("a.parquet", ["no", "yes"])
+    save("b.parquet", ["no", "yes"], text=["b"])
+    save("c.parquet", ["yes", "no"])
+    pq.write_table(pa.table({"text": pa.array(["d"]).dictionary_encode()}), "d.parquet")
+    copy(["a.parquet", "b.parquet", "d.parquet"], "out.parquet")
+    assert datasets.Features.from_arrow_schema(pq.read_schema("out.parquet"))["y"].names == ["no", "yes"]
+    assert pq.read_table("out.parquet").to_pydict() == {"y": [0, 0, None], "text": [None, "b", "d"]}
+    with pytest.raises(SourceError, match="different features"):
+        copy(["a.parquet", "c.parquet"], "other.parquet")

@@ -106,9 +106,8 @@ def _copy(job: Job, inputs: Inputs, wanted: Wanted, near: float | None, target: 
     tables = write_references(job, inputs, layout, references, shards=isinstance(target, Shards), near=near is not None)
     kept = Kept(inputs, layout, drops, hashed.schema if wanted.schema else None)
     if isinstance(target, Shards):
-        # A file with no record left gets no shard, because `datasets` fails on an empty one.
-        filled = np.flatnonzero(np.diff(references.kept_before)).tolist()
-        target.publish(job.folder, write_shards(job, kept, filled, target.form), tables)
+        counts = np.diff(references.kept_before).tolist()
+        target.publish(job.folder, write_shards(job, kept, counts, target.form), tables)
     else:
         target.publish(job.folder, write_single_file(job, kept, target.form), tables[0])
     distinct = tally.distinct - tally.excluded_distinct

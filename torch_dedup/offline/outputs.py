@@ -39,19 +39,21 @@ class Form(NamedTuple):
     in_folders: frozenset[str] = frozenset()  # Columns that stay in the folders' names, as in `lang=en/`.
 
 
-def form_of(file: DataFile, options: ReadOptions) -> Form:
-    """The form in which programs that read this file can read its shard."""
-    format = file.format
-    if file.partition:
+def shard_form(file: DataFile, options: ReadOptions, chosen: Form | None, records: int) -> Form:
+    """Unless one is chosen, the form in which programs that read this file can read its shard."""
+    format = chosen.format if chosen else file.format
+    if file.partition and format == "parquet":
         with open_bytes(file, options) as raw:
             return Form(format, in_folders=frozenset(dict(file.partition)) - set(pq.read_schema(raw).names))
+    if chosen:
+        return chosen
     if format in ("arrow", "json"):  # Two kinds of file go by each of these names.
         with open_bytes(file, options) as raw:
             start = raw.read(4096)
         if format == "arrow":
             format = "feather" if start.startswith(b"ARROW1") else "arrow"
         elif options.records_field is None and not start.removeprefix(codecs.BOM_UTF8).lstrip().startswith(b"["):
-            format = "jsonl"
+            format = "jsonl" if records > 1 else "json"  # A lone object might be taken for a holder of records.
     return Form(format, file.compression)
 
 
@@ -64,8 +66,9 @@ def write(chunks: Iterable[Chunk], file: BinaryIO, form: Form, schema: pa.Schema
         batches: Iterator[pa.RecordBatch] = (as_batch(chunk) for chunk in chunks)
         if schema is None:
             first = next(batches)
-            stored = [name for name in first.schema.names if name not in form.in_folders]
-            schema, batches = (first.select(stored) if stored else first).schema, chain([first], batches)
+            schema, batches = first.schema, chain([first], batches)
+        if stored := [field for field in schema if field.name not in form.in_folders]:
+            schema = pa.schema(stored, schema.metadata)
         _TABLE_WRITERS[form.format]((conform(batch, schema) for batch in batches), sink, schema)
     if form.compression:
         sink.end_member()

@@ -7,11 +7,14 @@ import re
 from collections import Counter
 from contextlib import suppress
 
+import pyarrow.parquet as pq
+
 from torch_dedup.errors import SetupError
 from torch_dedup.offline.folders import Folder
 from torch_dedup.offline.inputs import Inputs
 from torch_dedup.offline.outputs import Form
-from torch_dedup.sources.formats.listing import REFERENCES_SUFFIX, UNFINISHED_COPY, classify
+from torch_dedup.sources.formats.base import open_bytes
+from torch_dedup.sources.formats.listing import REFERENCES_SUFFIX, UNFINISHED_COPY, classify, is_data
 from torch_dedup.threads import Pool
 
 FORMS = {
@@ -34,6 +37,7 @@ def open_target(output: str, to: str | None, inputs: Inputs) -> "SingleFile | Sh
         raise SetupError(f"to= must be one of {', '.join(FORMS)}, not {to!r}.")
     if not output:
         raise SetupError("The output's name is empty. Name a file or a folder.")
+    _check_partitions(inputs)
     # A Path drops its last slash.
     if output.endswith("/") or not posixpath.splitext(output)[1]:
         return Shards(output, to, inputs)
@@ -78,13 +82,18 @@ class Shards:
     def __init__(self, output: str, to: str | None, inputs: Inputs) -> None:
         self._folder = Folder.at(output, inputs.storage_options(output))
         for path in inputs.source.paths:
-            if self._folder.location.startswith(_plain_folder(path)):
+            if _plain_folder(self._folder.location)[:-1].startswith(_plain_folder(path)):
                 raise SetupError(
                     f"{output} lies inside the input {path}, and would be read with it. Name another output."
                 )
         self._names = [name if to is None else f"{_stem(name)}.{to}" for name in _relative_names(inputs)]
         if twice := [name for name, count in Counter(self._names).items() if count > 1]:
             raise SetupError(f"Several inputs would become {twice[0]}. Rename one, or copy to a single file.")
+        if skipped := [name for name in self._names if not is_data(name)]:
+            raise SetupError(
+                f"The shard {skipped[0]} would be passed over when the folder is read, as hidden files and READMEs "
+                "are. Rename its input, or copy to a single file."
+            )
         self.form = None if to is None else FORMS[to]
         self.work = self._folder.child(_WORK)
         self.output = os.path.expanduser(output)
@@ -132,6 +141,20 @@ class Shards:
         return present, set()
 
 
+def _check_partitions(inputs: Inputs) -> None:
+    """Only the folders below a named path become columns, and a shell names each file that a glob matches."""
+    for file, name in zip(inputs.files, _relative_names(inputs), strict=True):
+        if file.format == "parquet" and not file.partition and (found := re.search(r"([^/=]+)=[^/]*/", name)):
+            with open_bytes(file, inputs.source.options) as raw:
+                if inputs.source.options.columns or found[1] in pq.read_schema(raw).names:
+                    return
+            raise SetupError(
+                f"{file.path} has its column {found[1]!r} in a folder's name, which is read only below a path that "
+                "you name, so the copy would lack it. Name the folder that holds them all, or quote the glob. To do "
+                "without it, list the others with columns=."
+            )
+
+
 def _check_not_an_input(paths: list[str], protected: list[str]) -> None:
     inputs = set(map(_identify, protected))
     for path in paths:
@@ -148,7 +171,7 @@ def _identify(path: str) -> object:
 
 
 def _plain_folder(path: str) -> str:
-    return (path if "://" in path else os.path.abspath(os.path.expanduser(path))).rstrip("/") + "/"
+    return (path if "://" in path else os.path.realpath(os.path.expanduser(path))).rstrip("/") + "/"
 
 
 def _relative_names(inputs: Inputs) -> list[str]:
@@ -164,7 +187,7 @@ def _relative_names(inputs: Inputs) -> list[str]:
     paths = [plain(file.path) for file in inputs.files]
     folders = {posixpath.dirname(path) for path in paths}
     # A named folder counts even if all its files lie in one folder below it.
-    named = (plain(re.split(r"[^/]*[*?[]", each)[0]) for each in inputs.source.paths)
+    named = (plain(each if os.path.exists(each) else re.split(r"[^/]*[*?[]", each)[0]) for each in inputs.source.paths)
     root = posixpath.commonpath([*folders, *set(named).difference(paths)])
     return [posixpath.relpath(path, root) for path in paths]
 

@@ -16,7 +16,7 @@ from torch_dedup.offline.exchange import Exchange, split
 from torch_dedup.offline.folders import Folder
 from torch_dedup.offline.inputs import Inputs, Layout, changed
 from torch_dedup.offline.job import Job, Task
-from torch_dedup.offline.outputs import Form
+from torch_dedup.offline.outputs import Form, shard_form
 from torch_dedup.sources.chunks import Chunk
 
 
@@ -42,23 +42,31 @@ class Kept:
             if start != stop:
                 raise changed(self.inputs.pieces[piece][0].path)
 
-    def write(self, task: Task, parts: list[tuple[range, Form | None]]) -> list[str]:
-        """A file for each run of pieces. None stands for the form of their own file."""
+    def write(self, task: Task, parts: list[tuple[range, Form]]) -> list[str]:
+        """A file for each run of pieces."""
         mask = Mask(self.drops, self.layout.stretch)
         for pieces, form in parts:
-            form = form or outputs.form_of(self.inputs.pieces[pieces[0]][0], self.inputs.source.options)
             with task.create()[1] as file, warnings.catch_warnings():
                 warnings.simplefilter("ignore", UserWarning)  # The readers gave theirs in the first stage.
                 outputs.write(self.chunks(pieces, mask), file, form, self.schema)
         return task.files
 
+    def write_shards(self, form: Form | None, task: Task, shards: list[tuple[range, int]]) -> list[str]:
+        """Each shard is one file's pieces, and how many records they keep."""
+        files, options = [self.inputs.pieces[pieces[0]][0] for pieces, _ in shards], self.inputs.source.options
+        parts = zip(files, shards, strict=True)
+        return self.write(task, [(pieces, shard_form(file, options, form, count)) for file, (pieces, count) in parts])
 
-def write_shards(job: Job, kept: Kept, files: list[int], form: Form | None) -> dict[int, str]:
-    """For each of these files' numbers, the name of its shard in the job's folder."""
+
+def write_shards(job: Job, kept: Kept, counts: list[int], form: Form | None) -> dict[int, str]:
+    """By the number of its file, the name of each shard in the job's folder. `counts` are the files' kept records."""
     inputs = kept.inputs
-    shards = [(range(*inputs.first_pieces[file : file + 2].tolist()), form) for file in files]
+    files = [file for file, count in enumerate(counts) if count]  # `datasets` fails on an empty shard.
+    shards = [(range(*inputs.first_pieces[file : file + 2].tolist()), counts[file]) for file in files]
     runs = split([sum(inputs.piece_bytes[pieces.start : pieces.stop]) for pieces, _ in shards], inputs.span_bytes)
-    written = job.run("write", kept.write, [shards[run.start : run.stop] for run in runs], list[str])
+    written = job.run(
+        "write", partial(kept.write_shards, form), [shards[run.start : run.stop] for run in runs], list[str]
+    )
     return dict(zip(files, [name for names in written for name in names], strict=True))
 
 
@@ -68,7 +76,7 @@ def write_single_file(job: Job, kept: Kept, form: Form) -> str:
     Arrow cannot join Parquet files without encoding them again, so for Parquet the parts are left unencoded.
     """
     part_form = Form("arrow") if form.format == "parquet" else form
-    tasks: list[list[tuple[range, Form | None]]] = [[(span, part_form)] for span in kept.inputs.spans or [range(0)]]
+    tasks = [[(span, part_form)] for span in kept.inputs.spans or [range(0)]]
     with closing(job.run("write", kept.write, tasks, list[str])) as parts, job.folder.create("output") as output:
         if form.format == "parquet":
             batches = map(partial(_read_batches, job.folder), parts)

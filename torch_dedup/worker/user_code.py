@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from torch_dedup.errors import stray_stop_iteration
+from torch_dedup.errors import SourceError, stray_stop_iteration
 from torch_dedup.hashing import Key, digest
 from torch_dedup.sources.chunks import Chunk
 
@@ -39,6 +39,10 @@ def blame_first_failure(error: Exception, function: Callable[[Chunk], object], o
             low = middle
         except Exception:
             high = middle
+    try:
+        chunk.take(np.array([low])).records()
+    except SourceError:  # The record cannot be read at all, so no filter would get to see it.
+        raise error from error.__cause__
     blame(error, option, chunk, low, None)
 
 

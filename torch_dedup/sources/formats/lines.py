@@ -53,7 +53,7 @@ class BadLines:
 
     def add(self, line: int, problem: str) -> None:
         if not self.place.options.skip_bad_lines:
-            raise self.place.error(line, f"{problem} To leave such lines out, pass on_bad_lines='skip'.")
+            raise self.place.error(line, f"{problem} To leave such lines out, pass on_bad_lines='skip' to FileSource.")
         self.place.warn(line, f"skipped, since {problem}")
         self._count += 1
 

@@ -122,7 +122,7 @@ def list_again(files: list[DataFile], storage_options: Mapping[str, Any]) -> dic
     return fresh
 
 
-def _is_data(relative_path: str) -> bool:
+def is_data(relative_path: str) -> bool:
     return not any(_NOT_DATA.fullmatch(name) for name in relative_path.split("/"))
 
 
@@ -133,7 +133,7 @@ def _find_local(pattern: str) -> Iterator[_Found]:
         return
     literal = os.path.dirname(re.split(r"[*?[]", pattern)[0])
     for match in glob.glob(pattern, recursive=True):
-        if _is_data(below := match[len(literal) :]):
+        if is_data(below := match[len(literal) :]):
             yield from _walk(os.path.abspath(match), below)
 
 
@@ -141,7 +141,7 @@ def _walk(path: str, below: str, ancestors: tuple[str, ...] = ()) -> Iterator[_F
     if not os.path.isdir(path):
         yield path, *local_version(path), below
     elif (real := os.path.realpath(path)) not in ancestors:
-        for name in filter(_is_data, os.listdir(path)):
+        for name in filter(is_data, os.listdir(path)):
             yield from _walk(os.path.join(path, name), f"{below}/{name}", (*ancestors, real))
 
 
@@ -161,7 +161,7 @@ def _find_remote(url: str, storage_options: Mapping[str, Any]) -> Iterator[_Foun
         entries = filesystem.find(path, detail=True)
     outer = url.partition("::")[2]
     for name, entry in entries.items():
-        if entry["type"] != "directory" and not name.endswith("/") and _is_data(below := name[len(literal) :]):
+        if entry["type"] != "directory" and not name.endswith("/") and is_data(below := name[len(literal) :]):
             # The links on a web page say nothing about their files.
             version = version_of_entry(filesystem.info(name) if entry.get("size") is None else entry)
             yield filesystem.unstrip_protocol(name) + (outer and f"::{outer}"), *version, below
