@@ -1,6 +1,7 @@
 """`torch-dedup log` on what a real Trainer and a real Accelerator save."""
 
 import shutil
+import zipfile
 
 import numpy as np
 
@@ -33,3 +34,14 @@ def test_an_accelerators_checkpoint_is_read_and_kept(tmp_path):
     loop.epoch(lambda index: index != 2 or loop.accelerator.save_state(tmp_path / "saved"))
     assert wal.verify(tmp_path / "saved").digests == 12
     assert wal.prune(tmp_path).checkpoints == [str(tmp_path / "saved")]
+
+
+def test_a_random_state_whose_save_was_interrupted_does_not_block_a_resume(tmp_path):
+    options = {"num_train_epochs": 1, "save_strategy": "steps", "save_steps": 100}
+    train(tmp_path, **options)
+    (checkpoint,) = tmp_path.glob("checkpoint-*")
+    shutil.copy(checkpoint / "rng_state.pth", checkpoint / "rng_state_0.pth")
+    with zipfile.ZipFile(checkpoint / "rng_state_1.pth", "w") as archive:
+        archive.writestr("rng_state_1/version", "3")
+    assert train(tmp_path, resume=True, **options).model.trained() == [1] * SIZE
+    assert [path.name for path in checkpoint.glob("rng_state_*")] == ["rng_state_0.pth"]

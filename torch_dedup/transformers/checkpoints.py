@@ -60,7 +60,7 @@ def repair(run: Path) -> None:
             continue
         # Rank 0 does not wait for the other ranks' random states. The Trainer does without a missing one.
         for path in checkpoint.glob("rng_state_*.pth"):
-            if not zipfile.is_zipfile(path):
+            if not _is_whole_save(path):
                 path.unlink()
     for aside in _numbered(run, _ASIDE):
         checkpoint = aside.with_name(aside.name.removeprefix(_ASIDE))
@@ -69,6 +69,14 @@ def repair(run: Path) -> None:
         elif trainer_state(aside) is not None:
             shutil.rmtree(checkpoint, ignore_errors=True)
             aside.rename(checkpoint)
+
+
+def _is_whole_save(path: Path) -> bool:
+    """After an exception, such as a worker's death, `torch.save` still closes its archive."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return {"data.pkl", "data/0"} <= {name.partition("/")[2] for name in archive.namelist()}
 
 
 def keep_log_off_the_hub(run: Path) -> None:
