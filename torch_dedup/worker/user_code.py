@@ -41,8 +41,9 @@ def blame_first_failure(error: Exception, function: Callable[[Chunk], object], o
             high = middle
     try:
         chunk.take(np.array([low])).records()
-    except SourceError:  # The record cannot be read at all, so no filter would get to see it.
-        raise error from error.__cause__
+    except Exception as unreadable:
+        if isinstance(unreadable, SourceError):  # A bad line, which no filter would get to see.
+            raise error from error.__cause__
     blame(error, option, chunk, low, None)
 
 
